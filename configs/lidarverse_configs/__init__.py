@@ -1,0 +1,1 @@
+"""Training recipes. Each module has `get_config()`, which returns an `ml_collections.ConfigDict`."""

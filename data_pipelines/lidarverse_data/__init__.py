@@ -1,0 +1,1 @@
+"""Drives, sensors, geometry, readers and writers. This package never imports JAX."""

@@ -1,0 +1,45 @@
+"""Writing into a folder without losing what is there."""
+
+import contextlib
+import shutil
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from lidarverse_data.errors import InputError
+
+_STAGING = ".lidarverse-partial-"
+
+
+def contents(folder: Path) -> list[Path]:
+    if folder.exists() and not folder.is_dir():
+        raise InputError(f"{folder} is a file; expected a folder to write into. Choose another path.")
+    return sorted(path for path in folder.glob("*") if not path.name.startswith(_STAGING))
+
+
+def require_empty(folder: Path) -> None:
+    if found := contents(folder):
+        names = ", ".join(path.name for path in found[:3]) + (", ..." if len(found) > 3 else "")
+        raise InputError(
+            f"{folder} already holds {names}; expected an empty folder. Choose another, or pass --overwrite."
+        )
+
+
+@contextlib.contextmanager
+def replacing(folder: Path, patterns: Sequence[str]) -> Iterator[Path]:
+    """Yield a scratch folder. Only on success do its files replace those of `folder` that match the patterns."""
+    created = not folder.exists()
+    folder.mkdir(parents=True, exist_ok=True)
+    scratch = Path(tempfile.mkdtemp(prefix=_STAGING, dir=folder))
+    try:
+        yield scratch
+        for old in [path for pattern in patterns for path in folder.glob(pattern)]:
+            old.unlink()
+        for new in [path for path in scratch.rglob("*") if path.is_file()]:
+            target = folder / new.relative_to(scratch)
+            target.parent.mkdir(exist_ok=True)
+            new.replace(target)
+    finally:
+        shutil.rmtree(scratch)
+        if created and not contents(folder):
+            folder.rmdir()

@@ -1,0 +1,37 @@
+"""LidarVerse in JAX: one model that generates, forecasts and resimulates LiDAR scans."""
+
+import importlib
+from typing import Any
+
+__all__ = [
+    "Boxes",
+    "Controls",
+    "Drive",
+    "InputError",
+    "Map",
+    "Model",
+    "Scan",
+    "Sensor",
+    "Simulator",
+    "forecast",
+    "generate",
+    "import_model",
+    "load",
+    "load_sensor",
+    "procedural_drive",
+    "read_drive",
+    "read_poses",
+    "resimulate",
+    "write_drive",
+]
+
+
+def __getattr__(name: str) -> Any:
+    # JAX takes a second to import, which `lidarverse --help` should not wait for.
+    if name in __all__:
+        return getattr(importlib.import_module("lidarverse_jax.api"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,3 @@
+from lidarverse_jax.cli import main
+
+main()

@@ -1,0 +1,35 @@
+"""The `lidarverse` command. A verb parses, calls one function and prints; it imports what it needs when it runs."""
+
+import sys
+
+import typer
+
+from lidarverse_data.errors import InputError
+from lidarverse_jax.cli import drives, models, simulate
+
+app = typer.Typer(
+    help="Generate, forecast and resimulate LiDAR scans with the LidarVerse world model.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for verb in (
+    simulate.demo,
+    simulate.generate,
+    simulate.forecast,
+    simulate.resimulate,
+    drives.inspect,
+    drives.convert,
+    models.train,
+):
+    app.command()(verb)
+app.command("import")(models.import_)
+
+
+def main() -> None:
+    try:
+        app(prog_name="lidarverse")
+    except (InputError, OSError) as error:
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(2)

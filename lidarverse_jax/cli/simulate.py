@@ -1,0 +1,102 @@
+"""The verbs that run a model."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+import lidarverse_jax as lv
+from lidarverse_jax.cli import options, output
+
+_DEMO_STREET = 7
+
+
+def generate(
+    frames: options.Frames,
+    out: options.Out,
+    scene: Annotated[Path | None, Option(metavar="PATH", help="A drive; by default a procedural street.")] = None,
+    model: options.ModelName = "mini",
+    seed: options.Seed = 0,
+    sensor: options.SensorName = None,
+    steps: options.Steps = None,
+    guidance: options.Guidance = None,
+    cloud_format: options.Format = "bin",
+    no_fuse: options.NoFuse = False,
+    drive: options.DriveName = None,
+    overwrite: options.Overwrite = False,
+) -> None:
+    """Make a new world along a scene's map, boxes and path."""
+    from lidarverse_jax.simulation.tasks import generation
+
+    given = lv.read_drive(scene, drive) if scene else None
+    rollout = generation(lv.load(model).with_sampler(steps=steps, guidance=guidance), given, frames, seed, sensor)
+    output.write(rollout.plan, rollout.scans(), out, cloud_format, overwrite)
+
+
+def forecast(
+    path: options.DrivePath,
+    observed: options.Observed,
+    frames: options.Frames,
+    out: options.Out,
+    poses: options.PosesFile = None,
+    model: options.ModelName = "mini",
+    seed: options.Seed = 0,
+    sensor: options.SensorName = None,
+    steps: options.Steps = None,
+    guidance: options.Guidance = None,
+    cloud_format: options.Format = "bin",
+    no_fuse: options.NoFuse = False,
+    drive: options.DriveName = None,
+    overwrite: options.Overwrite = False,
+) -> None:
+    """Make the scans that follow the observed ones."""
+    from lidarverse_jax.simulation.tasks import forecasting
+
+    log, route = lv.read_drive(path, drive), lv.read_poses(poses) if poses else None
+    loaded = lv.load(model).with_sampler(steps=steps, guidance=guidance)
+    rollout = forecasting(loaded, log, observed, frames, route, seed, sensor)
+    output.write(rollout.plan, rollout.scans(), out, cloud_format, overwrite)
+
+
+def resimulate(
+    path: options.DrivePath,
+    observed: options.Observed,
+    frames: options.Frames,
+    out: options.Out,
+    shift_left: Annotated[float, Option(metavar="M", help="Move the path this far along the sensor's y axis.")] = 0.0,
+    poses: options.PosesFile = None,
+    model: options.ModelName = "mini",
+    seed: options.Seed = 0,
+    sensor: options.SensorName = None,
+    steps: options.Steps = None,
+    guidance: options.Guidance = None,
+    cloud_format: options.Format = "bin",
+    no_fuse: options.NoFuse = False,
+    drive: options.DriveName = None,
+    overwrite: options.Overwrite = False,
+) -> None:
+    """Scan the recorded scene from another path or with another sensor."""
+    from lidarverse_jax.simulation.tasks import resimulation
+
+    log, route = lv.read_drive(path, drive), lv.read_poses(poses) if poses else None
+    loaded = lv.load(model).with_sampler(steps=steps, guidance=guidance)
+    rollout = resimulation(loaded, log, observed, frames, route, shift_left, seed, sensor)
+    output.write(rollout.plan, rollout.scans(), out, cloud_format, overwrite)
+
+
+def demo(out: options.Out = Path("demo"), seed: options.Seed = 0, overwrite: options.Overwrite = False) -> None:
+    """Generate, forecast and resimulate a procedural street with mini, offline."""
+    from lidarverse_data.writer import check_target
+    from lidarverse_jax.simulation import tasks
+
+    model, street = lv.load("mini"), lv.procedural_drive(_DEMO_STREET, 41)
+    rollouts = {
+        "generate": tasks.generation(model, street, "0:41", seed, None),
+        "forecast": tasks.forecasting(model, street, "0:9", "9:29", None, seed, None),
+        "resimulate": tasks.resimulation(model, street, "0,4,9,14,19", "0:20", None, 1.5, seed, None),
+    }
+    if not overwrite:
+        for name, rollout in rollouts.items():
+            check_target(out / name, rollout.plan, "bin")
+    for name, rollout in rollouts.items():
+        output.write(rollout.plan, rollout.scans(), out / name, "bin", overwrite)

@@ -1,0 +1,101 @@
+"""Spatial memory, voxels and actors together: how scans enter it, and the geometry images that it gives."""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool
+
+from lidarverse_data.geometry import lift
+from lidarverse_data.poses import Sweep
+from lidarverse_data.sensor import Sensor
+from lidarverse_jax.memory import voxel_cache
+from lidarverse_jax.memory.actors import Actors, moving_slot
+from lidarverse_jax.memory.voxel_cache import CacheConfig, VoxelCache
+from lidarverse_jax.rendering.layout import BoxSlots
+from lidarverse_jax.rendering.points import RangeImages, fill_holes, finish
+
+
+class Scans(NamedTuple):
+    """Range images with their poses and boxes."""
+
+    range_m: RangeImages
+    sweeps: Sweep
+    boxes: BoxSlots
+    valid: Bool[Array, " t"]
+
+
+class World(NamedTuple):
+    voxels: VoxelCache
+    actors: Actors
+
+
+@dataclasses.dataclass(frozen=True)
+class SpatialMemory:
+    """Pure functions over a `World`. Rolling, static-background and frozen geometry differ only in what they are fed."""
+
+    sensor: Sensor
+    cache: CacheConfig
+    clip_to_fan: bool = True
+    drop_moving: bool = True
+    hole_pixels: int = 0
+
+    def empty(self, voxels: int, frozen_frames: int = 0, block_frames: int = 4) -> World:
+        cache = VoxelCache.empty(self.cache, self.sensor, voxels, block_frames)
+        return World(cache, Actors.empty(self.sensor, frozen_frames))
+
+    def remember(self, world: World, scans: Scans) -> World:
+        """One update of the rolling cache."""
+        moving = moving_slot(self.sensor, scans.sweeps, scans.range_m, scans.boxes) >= 0 if self.drop_moving else None
+        return self._update(world, self.cache, scans, moving)
+
+    def freeze(self, world: World, scans: Scans, *, keep_actors: bool = True) -> World:
+        """Trust these scans at once. Points in moving boxes become actors, or are dropped."""
+        slot = moving_slot(self.sensor, scans.sweeps, scans.range_m * scans.valid[:, None, None], scans.boxes)
+        if keep_actors:
+            world_m = lift(self.sensor, scans.sweeps, scans.range_m)
+            world = world._replace(actors=world.actors.add(world_m, slot, scans.boxes))
+        return self._update(world, self.cache.frozen(), scans, slot >= 0)
+
+    def _update(self, world: World, config: CacheConfig, scans: Scans, moving: Array | None) -> World:
+        voxels = voxel_cache.update(world.voxels, config, self.sensor, scans.sweeps, scans.range_m, scans.valid, moving)
+        return world._replace(voxels=voxels)
+
+    def render(self, world: World, sweeps: Sweep, boxes: BoxSlots) -> RangeImages:
+        canvas = voxel_cache.render(world.voxels, self.cache, self.sensor, sweeps, clip_to_fan=self.clip_to_fan)
+        canvas = world.actors.draw(canvas, self.sensor, sweeps, boxes, clip_to_fan=self.clip_to_fan)
+        return finish(fill_holes(canvas, self.hole_pixels))
+
+    def rolling_geometry(self, world: World, clip: Scans, observed: Array | int = 0) -> RangeImages:
+        """The geometry that a causal rollout would see if it made the true clip, given its first `observed` frames."""
+        count = len(clip.valid)
+        blocks, frame = _in_blocks(clip)
+
+        def prefill(index: Array, world: World) -> World:
+            block = jax.tree.map(lambda x: x[index], blocks)
+            return self.remember(world, block._replace(valid=block.valid & (frame[index] < observed)))
+
+        def advance(world: World, inputs: tuple[Scans, Array]) -> tuple[World, RangeImages]:
+            block, frames = inputs
+            image = self.render(world, block.sweeps, block.boxes)
+            return self.remember(world, block._replace(valid=block.valid & (frames >= observed))), image
+
+        world = jax.lax.fori_loop(0, jnp.where(observed > 0, (observed + 6) // 4, 0), prefill, world)
+        images = jax.lax.scan(advance, world, (blocks, frame))[1]
+        return images.reshape(-1, *self.sensor.shape)[3 : 3 + count]
+
+    def frozen_geometry(self, world: World, clip: Scans, *, keep_actors: bool = True) -> RangeImages:
+        """Every frame of a clip, drawn from its valid ones."""
+        world, _ = jax.lax.scan(
+            lambda w, b: (self.freeze(w, b, keep_actors=keep_actors), None), world, _in_blocks(clip)[0]
+        )
+        return self.render(world, clip.sweeps, clip.boxes)
+
+
+def _in_blocks(clip: Scans) -> tuple[Scans, Array]:
+    """Blocks 0:1, 1:5, 5:9 and so on, each padded to four frames, and their frame numbers."""
+    count = len(clip.valid)
+    frame = jnp.arange(-3, 4 * ((count + 6) // 4) - 3).reshape(-1, 4)
+    blocks = jax.tree.map(lambda x: jnp.asarray(x)[jnp.clip(frame, 0, count - 1)], clip)
+    return blocks._replace(valid=blocks.valid & (frame >= 0) & (frame < count)), frame

@@ -1,0 +1,1 @@
+"""The networks: Linen modules with no I/O and no devices."""

@@ -1,0 +1,87 @@
+"""Between range images in metres and the normalised latents that the DiT works on."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from lidarverse_data.geometry import in_range
+from lidarverse_jax.memory.ring import Ring
+from lidarverse_jax.models.config import ModelConfig
+from lidarverse_jax.models.dit import Latents
+from lidarverse_jax.models.tokenizer import Stream, Tokenizer
+
+Variables = Any  # Linen collections
+Clips = Float[Array, "b t rows columns"]
+
+
+def _limits(config: ModelConfig) -> tuple[float, float]:
+    low, high = config.sensor.min_range_m, config.sensor.max_range_m
+    return (math.log(low), math.log(high)) if config.conventions.log_range else (low, high)
+
+
+def to_pixels(
+    config: ModelConfig, range_m: Float[Array, "*shape"], *, true_mask: bool = True
+) -> Float[Array, "*shape 2"]:
+    """The tokenizer's input: range in [-1, 1], and a mask. Returns out of range are dropped, not clamped."""
+    valid, (low, high) = in_range(config.sensor, range_m), _limits(config)
+    range_m = jnp.where(valid, range_m, config.sensor.min_range_m)
+    x = jnp.where(
+        valid, 2 * ((jnp.log(range_m) if config.conventions.log_range else range_m) - low) / (high - low) - 1, -1
+    )
+    return jnp.stack([x, (valid if true_mask else x > -0.98).astype(x.dtype)], axis=-1)
+
+
+def to_metres(config: ModelConfig, x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
+    low, high = _limits(config)
+    value = low + (x + 1) * (high - low) / 2
+    return jnp.exp(value) if config.conventions.log_range else value
+
+
+def encode(
+    config: ModelConfig, tokenizer: Variables, range_m: Clips, noise: Latents, stream: Stream = Stream()
+) -> tuple[Latents, Ring]:
+    """`noise` is standard normal, and is used only if the model's conventions sample the posterior."""
+    pixels = to_pixels(config, range_m, true_mask=config.conventions.true_mask)
+    posterior, ring = Tokenizer(config.tokenizer).apply(tokenizer, pixels, stream, method="encode")
+    latents = posterior.sample(noise) if config.conventions.sample_latents else posterior.mean
+    return (latents - tokenizer["tables"]["latent_mean"]) / tokenizer["tables"]["latent_std"], ring
+
+
+def decode(
+    config: ModelConfig, tokenizer: Variables, latents: Latents, stream: Stream = Stream()
+) -> tuple[Clips, Ring]:
+    """The result is neither clamped nor gated: it is what the voxel cache takes."""
+    latents = latents * tokenizer["tables"]["latent_std"] + tokenizer["tables"]["latent_mean"]
+    pixels, ring = Tokenizer(config.tokenizer).apply(tokenizer, latents, stream, method="decode")
+    x, logit = pixels[..., 0], pixels[..., 1]
+    return jnp.where((logit >= 0) & (x > -1 + 1e-5), to_metres(config, x), 0), ring
+
+
+def gate(config: ModelConfig, range_m: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
+    """Keep the returns that count as output."""
+    kept = in_range(config.sensor, range_m) if config.conventions.true_mask else (range_m > 3) & (range_m < 99.5)
+    return jnp.where(kept, range_m, 0)
+
+
+def empty_streams(config: ModelConfig, tokenizer: Variables, images: int) -> tuple[Ring, Ring]:
+    """Rings for an encoder stream of `images` images a frame, and for a decoder stream of one."""
+    range_m, latents = jnp.zeros((images, 1, *config.sensor.shape)), jnp.zeros((1, 1, *config.latent_shape))
+    encoder = jax.eval_shape(lambda v: encode(config, v, range_m, latents)[1].entries, tokenizer)
+    decoder = jax.eval_shape(lambda v: decode(config, v, latents)[1].entries, tokenizer)
+    return Ring.empty(config.encoder_frames, encoder), Ring.empty(config.decoder_frames, decoder)
+
+
+def reconstruct(
+    config: ModelConfig, tokenizer: Variables, range_m: Float[Array, "t rows columns"], window: int = 21
+) -> Float[Array, "t rows columns"]:
+    """Through the tokenizer and back as it was trained: independent windows, each with its first scan repeated."""
+    windows = []
+    for start in range(0, len(range_m), window):
+        clip = jnp.concatenate([range_m[start : start + 1], range_m[start : start + window]])
+        pixels: Any = Tokenizer(config.tokenizer).apply(tokenizer, to_pixels(config, clip[None]))
+        x, logit = pixels[0, 1:, ..., 0], pixels[0, 1:, ..., 1]
+        windows.append(jnp.where(logit >= 0, to_metres(config, jnp.clip(x, -1, 1)), 0))
+    return jnp.concatenate(windows)

@@ -1,0 +1,152 @@
+"""The tokenizer: a causal, attention-only autoencoder for range-image video."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import einops
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float
+
+from lidarverse_jax.memory.ring import Ring
+from lidarverse_jax.models.tokenizer_blocks import (
+    FeedForward,
+    KeysValues,
+    SpatialAttention,
+    TemporalAttention,
+    Tokens,
+    linear,
+    uniform_by_fan_in,
+)
+
+_FOLD = "b t (h i) (w j) c -> b t h w (i j c)"
+_UNFOLD = "b t h w (i j c) -> b t (h i) (w j) c"
+
+
+@dataclasses.dataclass(frozen=True)
+class TokenizerConfig:
+    """The defaults are the released size. Each stage halves the grid and doubles the width; the last is global."""
+
+    width: int = 128
+    spatial_depths: tuple[int, ...] = (4, 2, 4)
+    temporal_depths: tuple[int, ...] = (0, 2, 4)
+    heads: tuple[int, ...] = (4, 16, 16)
+    window: tuple[int, int] = (5, 35)
+    patch: int = 2
+    mlp_ratio: int = 3
+    latent_channels: int = 64
+    base_resolution: tuple[int, int] = (64, 1024)  # sets a new model's rotary frequencies
+    log_variance_bias: float = 0.0  # added to a new model's log-variance
+    remat: bool = True
+
+    @property
+    def compression(self) -> int:
+        return self.patch * 2 ** (len(self.heads) - 1)
+
+
+class Posterior(NamedTuple):
+    mean: Float[Array, "b t h w z"]
+    log_variance: Float[Array, "b t h w z"]
+
+    def sample(self, noise: Float[Array, "b t h w z"]) -> Float[Array, "b t h w z"]:
+        return self.mean + jnp.exp(self.log_variance / 2) * noise
+
+
+class Stream(NamedTuple):
+    """One call's view of a long sequence."""
+
+    past: Ring | None = None  # None starts a sequence and keeps nothing
+    valid: Bool[Array, " t"] | None = None  # valid frames come first; the rest are padding
+    frame_by_frame: bool = False  # give the result of one call for each frame, each of which trims the past
+
+
+class Tower(nn.Module):
+    """All the stages of one side. The decoder mirrors the encoder, down to the order within each pair of blocks."""
+
+    config: TokenizerConfig
+    decoding: bool
+
+    @nn.compact
+    def __call__(
+        self, x: Tokens, past: dict[str, KeysValues] | None, visible: Bool[Array, "t keys"]
+    ) -> tuple[Tokens, dict[str, KeysValues]]:
+        c, present = self.config, {}
+        wrap: Any = nn.remat if c.remat else lambda module: module
+        order = -1 if self.decoding else 1
+        for stage in range(len(c.heads))[::order]:
+            width, last = c.width * 2**stage, stage == len(c.heads) - 1
+            if self.decoding and not last:
+                x = einops.rearrange(linear(4 * width, f"expand{stage}")(x), _UNFOLD, i=2, j=2)
+            highest = tuple(max(1, side // (4 * 2**stage)) for side in c.base_resolution)
+            depths = {"spatial": c.spatial_depths[stage], "temporal": c.temporal_depths[stage]}
+            for layer in range(max(depths.values())):
+                for kind in [kind for kind, depth in depths.items() if layer < depth][::order]:
+                    name = f"{kind}{stage}_{layer}"
+                    if kind == "spatial":
+                        window = None if last else c.window
+                        x = wrap(SpatialAttention)(c.heads[stage], window, c.patch * 2**stage, highest, name=name)(x)
+                    else:
+                        attention = wrap(TemporalAttention)(c.heads[stage], name=name)
+                        x, present[name] = attention(x, past[name] if past else None, visible)
+                    x = wrap(FeedForward)(c.mlp_ratio, name=f"{name}_mlp")(x)
+            if not self.decoding and not last:
+                x = linear(2 * width, f"merge{stage}")(einops.rearrange(x, _FOLD, i=2, j=2))
+        return nn.RMSNorm(name="norm")(x), present
+
+
+def _run(tower: Tower, x: Tokens, stream: Stream) -> tuple[Tokens, Ring]:
+    past, count = stream.past, x.shape[1]
+    held = jnp.zeros(0, jnp.int32) if past is None else past.frames
+    frames = held.max(initial=-1) + 1 + jnp.arange(count)
+    key_frames = jnp.concatenate([held, frames])
+    age = frames[:, None] - key_frames
+    visible = (key_frames >= 0) & (age >= 0)
+    if stream.frame_by_frame:
+        visible &= age <= len(held)
+    x, present = tower(x, None if past is None else jax.tree.map(lambda e: e[0], past.entries), visible)
+    entries = jax.tree.map(lambda e: e[None], present)
+    if past is None:
+        return x, Ring(frames, entries)
+    return x, past.append(frames, jnp.ones(count, bool) if stream.valid is None else stream.valid, entries)
+
+
+class Tokenizer(nn.Module):
+    """Images are (batch, frames, rows, columns, 2): normalised range, and a mask going in or its logit coming out."""
+
+    config: TokenizerConfig
+
+    def setup(self) -> None:
+        c = self.config
+        z, deepest = c.latent_channels, c.width * 2 ** (len(c.heads) - 1)
+
+        def bias(fan_in: int, offset: Any = 0.0) -> Any:
+            return lambda key, shape, dtype: jax.random.uniform(key, shape, dtype, -1, 1) * fan_in**-0.5 + offset
+
+        variance_offset = jnp.repeat(jnp.array([0, c.log_variance_bias]), z)
+        self.embed = linear(c.width, "embed")
+        self.encoder = Tower(c, decoding=False)
+        self.to_moments = linear(2 * z, "to_moments")
+        self.quant = nn.Dense(2 * z, kernel_init=uniform_by_fan_in, bias_init=bias(2 * z, variance_offset))
+        self.post_quant = nn.Dense(z, kernel_init=uniform_by_fan_in, bias_init=bias(z))
+        self.stem = linear(deepest, "stem")
+        self.decoder = Tower(c, decoding=True)
+        self.head = linear(2 * c.patch**2, "head")
+        self.variable("tables", "latent_mean", jnp.zeros, z)
+        self.variable("tables", "latent_std", jnp.ones, z)
+
+    def encode(self, images: Float[Array, "b t rows columns 2"], stream: Stream = Stream()) -> tuple[Posterior, Ring]:
+        patch = self.config.patch
+        x, ring = _run(self.encoder, self.embed(einops.rearrange(images, _FOLD, i=patch, j=patch)), stream)
+        mean, log_variance = jnp.split(self.quant(self.to_moments(x)), 2, axis=-1)
+        return Posterior(mean, jnp.clip(log_variance, -30, 20)), ring
+
+    def decode(
+        self, latents: Float[Array, "b t h w z"], stream: Stream = Stream()
+    ) -> tuple[Float[Array, "b t rows columns 2"], Ring]:
+        patch = self.config.patch
+        x, ring = _run(self.decoder, self.stem(self.post_quant(latents)), stream)
+        return einops.rearrange(self.head(x), _UNFOLD, i=patch, j=patch), ring
+
+    def __call__(self, images: Float[Array, "b t rows columns 2"]) -> Float[Array, "b t rows columns 2"]:
+        return self.decode(self.encode(images)[0].mean)[0]

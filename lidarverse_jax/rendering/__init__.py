@@ -1,0 +1,1 @@
+"""Points, maps and boxes as range images, on the device."""

@@ -1,0 +1,54 @@
+"""Points as range images. A canvas is a range image that holds infinity where nothing has been drawn."""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float
+
+from lidarverse_data.geometry import in_range, project
+from lidarverse_data.poses import Sweep
+from lidarverse_data.sensor import Sensor
+
+Canvas = Float[Array, "t h w"]
+RangeImages = Float[Array, "t h w"]
+
+CHUNK = 2048  # points projected at once
+
+
+def blank(sensor: Sensor, sweeps: Sweep) -> Canvas:
+    return jnp.full((len(sweeps.world_from_start), *sensor.shape), jnp.inf, jnp.float32)
+
+
+def finish(canvas: Canvas) -> RangeImages:
+    return jnp.where(jnp.isfinite(canvas), canvas, 0)
+
+
+def draw_points(
+    canvas: Canvas,
+    sensor: Sensor,
+    sweeps: Sweep,
+    world_m: Float[Array, "*#t n 3"],
+    valid: Bool[Array, "*#t n"],
+    *,
+    clip_to_fan: bool,
+) -> Canvas:
+    """The nearest point wins each pixel. Unless `clip_to_fan`, points outside the fan land in the outermost row."""
+    pixel = project(sensor, jax.tree.map(lambda pose: pose[:, None], sweeps), world_m)
+    drawn = valid & in_range(sensor, pixel.range_m) & (pixel.in_fan | (not clip_to_fan))
+    index = (jnp.arange(len(canvas))[:, None] * sensor.rows + pixel.row) * sensor.columns + pixel.column
+    flat = canvas.ravel().at[index.ravel()].min(jnp.where(drawn, pixel.range_m, jnp.inf).ravel())
+    return flat.reshape(canvas.shape)
+
+
+def shifted(image: Float[Array, "*b h w"], rows: int, columns: int) -> Float[Array, "*b h w"]:
+    """Each pixel's neighbour at an offset. Rows clamp and columns wrap."""
+    row = jnp.clip(jnp.arange(image.shape[-2]) + rows, 0, image.shape[-2] - 1)
+    return jnp.roll(image[..., row, :] if rows else image, -columns, axis=-1)
+
+
+def fill_holes(canvas: Canvas, reach: int) -> Canvas:
+    """Give an empty pixel the value of the nearest drawn one within `reach` pixels, trying its own row first."""
+    for _ in range(reach):
+        for rows, columns in ((0, 1), (1, 0)):
+            beside = jnp.minimum(shifted(canvas, rows, columns), shifted(canvas, -rows, -columns))
+            canvas = jnp.where(jnp.isfinite(canvas), canvas, beside)
+    return canvas

@@ -1,0 +1,62 @@
+"""Exact ray casting against boxes and ellipsoids."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float
+
+from lidarverse_data.geometry import lift
+from lidarverse_data.poses import Sweep, components, dot, invert, rotate, transform
+from lidarverse_data.sensor import Sensor
+from lidarverse_jax.rendering.loops import for_each
+
+
+class Rays(NamedTuple):
+    origin_m: Float[Array, "*pixels 3"]
+    direction: Float[Array, "*pixels 3"]
+
+
+def world_rays(sensor: Sensor, sweep: Sweep) -> Rays:
+    """Each pixel's ray at the instant that it fires."""
+    far_m = 128.0  # a long baseline keeps the direction exact far from the world's origin
+    origin_m = lift(sensor, sweep, jnp.zeros(sensor.shape))
+    return Rays(origin_m, (lift(sensor, sweep, jnp.full(sensor.shape, far_m)) - origin_m) / far_m)
+
+
+def unit_cube(rays: Rays) -> Float[Array, "*pixels"]:
+    """The distance to the cube [-1, 1]^3, or infinity. A ray that starts inside misses."""
+    enter, leave = jnp.float32(-jnp.inf), jnp.float32(jnp.inf)
+    for origin, direction in zip(components(rays.origin_m), components(rays.direction), strict=True):
+        inverse = 1 / jnp.where(jnp.abs(direction) < 1e-12, 1e-12, direction)
+        enter = jnp.maximum(enter, -origin * inverse - jnp.abs(inverse))
+        leave = jnp.minimum(leave, -origin * inverse + jnp.abs(inverse))
+    return jnp.where((enter > 0) & (enter <= leave), enter, jnp.inf)
+
+
+def unit_sphere(rays: Rays) -> Float[Array, "*pixels"]:
+    """The distance to the unit sphere, or infinity. A ray that starts inside misses."""
+    speed2 = dot(rays.direction, rays.direction)
+    closest = -dot(rays.origin_m, rays.direction) / speed2
+    nearest = rays.origin_m + closest[..., None] * rays.direction
+    depth2 = 1 - dot(nearest, nearest)
+    enter = closest - jnp.sqrt(jnp.maximum(depth2, 0) / speed2)
+    return jnp.where((depth2 > 0) & (enter > 0), enter, jnp.inf)
+
+
+def cast(
+    rays: Rays,
+    shape: Callable[[Rays], Float[Array, "*pixels"]],
+    world_from_solid: Float[Array, "m 4 4"],
+    size_m: Float[Array, "m 3"],
+    valid: Bool[Array, " m"],
+) -> Float[Array, "*pixels"]:
+    """The distance to the first of several solids, each a unit shape stretched to its size. Infinity is a miss."""
+    unit_from_world = invert(world_from_solid)[:, :3] / jnp.maximum(size_m / 2, 1e-6)[..., None]
+
+    def nearer(index: Array, live: Array, range_m: Array) -> Array:
+        to_unit = unit_from_world[index]
+        hit_m = shape(Rays(transform(to_unit, rays.origin_m), rotate(to_unit, rays.direction)))
+        return jnp.minimum(range_m, jnp.where(live, hit_m, jnp.inf))
+
+    return for_each(valid, nearer, jnp.full_like(rays.direction[..., 0], jnp.inf))

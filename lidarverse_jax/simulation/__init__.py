@@ -1,0 +1,1 @@
+"""The block step, and everything that is built on it."""

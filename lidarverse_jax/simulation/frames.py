@@ -1,0 +1,73 @@
+"""Frames on the host, and their way into fixed shapes near the origin."""
+
+import zlib
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Float
+
+from lidarverse_data.errors import InputError
+from lidarverse_data.poses import Sweep
+from lidarverse_data.scene import NO_BOXES, Boxes
+from lidarverse_jax.rendering.layout import BoxSlots, Segments
+
+Origin = Float[np.ndarray, " 3"]
+
+
+class Frame(NamedTuple):
+    sweep: Sweep  # in the user's world, in float64
+    boxes: Boxes
+    latents: Float[np.ndarray, "h w z"] | None = None  # of an observed frame
+
+
+def frames_of(sweeps: Sweep, boxes: Sequence[Boxes] | None) -> list[Frame]:
+    boxes = [NO_BOXES] * len(sweeps.world_from_start) if boxes is None else boxes
+    return [Frame(Sweep(start, motion), own) for start, motion, own in zip(*sweeps, boxes, strict=True)]  # type: ignore[misc]
+
+
+def padded(items: Sequence[Frame], length: int) -> list[Frame]:
+    return [*items, *[items[-1]] * (length - len(items))]
+
+
+def recentred(poses: Float[np.ndarray, "*b 4 4"], origin_m: Origin) -> Float[np.ndarray, "*b 4 4"]:
+    """Float32 keeps a millimetre for 10 km, so the origin is subtracted in float64 first."""
+    moved = np.array(poses, np.float64)
+    moved[..., :3, 3] -= origin_m
+    return moved.astype(np.float32)
+
+
+def stack_sweeps(frames: Sequence[Frame], origin_m: Origin) -> Sweep:
+    starts, motions = zip(*(frame.sweep for frame in frames), strict=True)
+    return Sweep(recentred(np.array(starts), origin_m), np.array(motions, np.float32))
+
+
+def stack_boxes(frames: Sequence[Frame], origin_m: Origin, reach_m: float, capacity: int) -> BoxSlots:
+    """Each frame's boxes that the sensor could see."""
+    shape = len(frames), capacity
+    poses, sizes_m = np.tile(np.eye(4, dtype=np.float32), (*shape, 1, 1)), np.ones((*shape, 3), np.float32)
+    track, moving, valid = np.zeros(shape, np.int32), np.zeros(shape, bool), np.zeros(shape, bool)
+    for i, (sweep, boxes, _) in enumerate(frames):
+        distance_m = np.linalg.norm(boxes.world_from_box[:, :3, 3] - sweep.world_from_start[:3, 3], axis=1)
+        (near,) = np.nonzero(distance_m - np.linalg.norm(boxes.size_m, axis=1) / 2 <= reach_m)
+        if len(near) > capacity:
+            raise InputError(f"A frame has {len(near)} boxes in reach; expected at most {capacity}. Raise max_boxes.")
+        slots = i, slice(len(near))
+        poses[slots], sizes_m[slots] = recentred(boxes.world_from_box[near], origin_m), boxes.size_m[near]
+        track[slots] = [zlib.crc32(boxes.track[j].encode()) >> 1 for j in near]
+        moving[slots], valid[slots] = boxes.moving[near], True
+    return BoxSlots(poses, sizes_m, track, moving, valid)  # type: ignore[arg-type]
+
+
+def segments_in_reach(
+    ends_m: Float[np.ndarray, "s 2 3"], frames: Sequence[Frame], origin_m: Origin, reach_m: float, capacity: int
+) -> Segments:
+    places_m = np.array([frame.sweep.world_from_start[:3, 3] for frame in frames])
+    gap_m = np.maximum(ends_m.min(axis=1) - places_m.max(axis=0), places_m.min(axis=0) - ends_m.max(axis=1))
+    near_m = ends_m[np.linalg.norm(np.maximum(gap_m, 0), axis=1) <= reach_m] - origin_m
+    if len(near_m) > capacity:
+        raise InputError(
+            f"The map has {len(near_m)} segments in reach; expected at most {capacity}. Raise max_segments."
+        )
+    held_m = np.pad(near_m.astype(np.float32), ((0, capacity - len(near_m)), (0, 0), (0, 0)))
+    return Segments(held_m, np.arange(capacity) < len(near_m))  # type: ignore[arg-type]

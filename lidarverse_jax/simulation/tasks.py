@@ -1,0 +1,227 @@
+"""Generation, forecasting and resimulation: three ways to choose a path and the evidence for one rollout."""
+
+import dataclasses
+import itertools
+import zlib
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from lidarverse_data import trajectory
+from lidarverse_data.drive import Drive
+from lidarverse_data.errors import InputError
+from lidarverse_data.identify import sensor_of
+from lidarverse_data.poses import from_euler, invert
+from lidarverse_data.scan import Scan
+from lidarverse_data.scene import NO_BOXES
+from lidarverse_data.selection import Selection, describe, frame_numbers
+from lidarverse_data.sensor import Sensor, load_sensor
+from lidarverse_data.trajectory import Poses
+from lidarverse_jax.memory.hash_table import power_of_two
+from lidarverse_jax.models.visibility import BLOCK_FRAMES
+from lidarverse_jax.rendering.resample import resample
+from lidarverse_jax.simulation.frames import frames_of
+from lidarverse_jax.simulation.raycast import raycast
+from lidarverse_jax.simulation.simulator import Controls, Simulator
+from lidarverse_jax.streets.drives import procedural_drive
+from lidarverse_jax.weights.package import Model
+
+MAX_SHIFT_M = 100.0
+_MAX_CACHE_VOXELS = 2**25
+
+
+class Rollout(NamedTuple):
+    """A simulation that has not run yet."""
+
+    plan: Drive  # all of the result but its scans
+    scans: Callable[[], Iterator[Scan]]
+
+    def run(self) -> Drive:
+        return dataclasses.replace(self.plan, scan=dict(zip(self.plan.frames, self.scans(), strict=True)).__getitem__)
+
+
+class _Evidence(NamedTuple):
+    sources: Drive | None = None  # the only scans that are read
+    prefix: Drive | None = None  # those of them that the path continues, or starts with
+    frozen: bool = False
+
+
+def _not_made(frame: int) -> Scan:
+    raise LookupError(f"frame {frame} has not been simulated")
+
+
+def _with_moving_tracks(drive: Drive) -> Drive:
+    """A track counts as moving throughout if it moves in any of these frames."""
+    if drive.boxes is None:
+        return drive
+    moving = {track for boxes in drive.boxes for track in itertools.compress(boxes.track, boxes.moving)}
+    flagged = (
+        dataclasses.replace(b, moving=np.array([track in moving for track in b.track], bool)) for b in drive.boxes
+    )
+    return dataclasses.replace(drive, boxes=tuple(flagged))
+
+
+def _route(drive: Drive, wanted: tuple[int, ...], poses: Poses | None, start: int) -> Drive:
+    """The frames to simulate. A model runs at the drive's rate, so from `start` on it skips none of the drive's."""
+    recorded, _ = drive.path()
+    if poses is None:
+        drive.select(wanted)
+        return drive.select([frame for frame in drive.frames if start <= frame <= wanted[-1]])
+    given = trajectory.checked_poses(poses, "the given poses")
+    if len(given) != len(wanted):
+        if len(given) != len(drive):
+            raise InputError(
+                f"Got {len(given)} poses; expected {len(wanted)}, one for each selected frame, or {len(drive)}, one for each of the drive's."
+            )
+        return _route(dataclasses.replace(drive, poses=given, motion=None), wanted, None, start)
+
+    lead = [i for i, frame in enumerate(drive.frames) if start <= frame < wanted[0]]
+    frames = (*(drive.frames[i] for i in lead), *wanted)
+    logged_s = np.array(drive.frames) * drive.period_s if drive.times_s is None else drive.times_s
+    inside = np.clip(frames, drive.frames[0], drive.frames[-1])
+    times_s = np.interp(inside, drive.frames, logged_s) + (frames - inside) * drive.period_s
+    boxes = drive.boxes and dict(zip(drive.frames, drive.boxes, strict=True))
+    return dataclasses.replace(
+        drive,
+        frames=frames,
+        poses=np.concatenate([recorded[lead], given]),
+        motion=None,
+        times_s=times_s,
+        boxes=tuple(boxes.get(frame, NO_BOXES) for frame in frames) if boxes else None,
+    )
+
+
+def _last_run(drive: Drive, sources: Drive, before: int) -> list[int]:
+    """The unbroken run of observed frames that ends just before a frame."""
+    earlier, observed = (frame for frame in reversed(drive.frames) if frame < before), set(sources.frames)
+    return sorted(itertools.takewhile(observed.__contains__, earlier))
+
+
+def _model_scans(model: Model, route: Drive, evidence: _Evidence, sensor: Sensor, seed: int) -> Iterator[Scan]:
+    simulator, prefix = Simulator(model, sensor=sensor), evidence.prefix
+    grid, known = simulator.config.sensor, len(prefix or ())
+    most_voxels = (len(evidence.sources or ()) + len(route) * (not evidence.frozen) // 2) * grid.rows * grid.columns
+    simulator.cache_voxels = max(simulator.cache_voxels, min(power_of_two(most_voxels), _MAX_CACHE_VOXELS))
+    state = simulator.reset(seed, prefix, sources=evidence.sources, frozen=evidence.frozen)
+
+    replayed = [frame for frame in route.frames[:known] if prefix and frame in prefix.frames]
+    for frame in replayed:
+        assert prefix is not None and prefix.sensor is not None
+        scan = prefix.scan(frame)
+        if sensor == prefix.sensor:
+            yield scan.on_grid(sensor)
+        else:
+            range_m = np.asarray(resample(scan.range_image(prefix.sensor), prefix.sensor, sensor))
+            yield Scan.from_range_image(sensor, range_m, measured=True)
+    if route := route[len(replayed) :]:
+        spare = (1 - known - len(route)) % BLOCK_FRAMES if simulator.causal else 0  # models learn from whole blocks
+        poses, motion = trajectory.continued(*route.path(), spare)
+        boxes = route.boxes and route.boxes + route.boxes[-1:] * spare
+        controls = Controls(poses, boxes, None if evidence.sources else route.map, motion)
+        blocks = simulator.blocks(state._replace(pose_phase=route.pose_phase), controls)
+        yield from itertools.islice((scan for _, scans in blocks for scan in scans), len(route))
+
+
+def _rollout(
+    model: Model,
+    route: Drive,
+    wanted: tuple[int, ...],
+    evidence: _Evidence,
+    sensor: Sensor | str | None,
+    seed: int,
+    record: dict[str, Any],
+) -> Rollout:
+    if not 0 <= seed < 2**32:
+        raise InputError(f"Got seed {seed}; expected 0 to {2**32 - 1}.")
+    named = None if sensor is None else load_sensor(sensor)
+    own = sensor_of(evidence.sources, named) if evidence.sources else named or sensor_of(route)
+    output = named or own
+    sources, prefix = (part and dataclasses.replace(part, sensor=own) for part in evidence[:2])
+    plan = route.select(wanted)
+
+    def scans() -> Iterator[Scan]:
+        if model.config is not None:
+            made, kept = (
+                _model_scans(model, route, _Evidence(sources, prefix, evidence.frozen), output, seed),
+                set(wanted),
+            )
+            return (scan for frame, scan in zip(route.frames, made, strict=True) if frame in kept)
+        if not sources:
+            raise InputError("raycast needs observed scans, so it cannot generate. Use a model such as mini.")
+        # With no boxes ahead, moving objects stay where they were last seen.
+        boxes = plan.boxes or (sources.boxes and sources.boxes[-1:] * len(plan))
+        return raycast(sources, own, frames_of(plan.sweeps(), boxes), output)
+
+    grid = model.config.sensor if model.config else output
+    record = record | {
+        "model": model.name,
+        "seed": seed,
+        "drive": route.source,
+        "observed": describe(sources.frames) if sources else None,
+        "frames": describe(wanted),
+        "path_crc32": zlib.crc32(route.path()[0].tobytes()),
+        "sensor": output.name,
+        "resampled_from": None if grid == output else f"{grid.name} ({grid.rows}x{grid.columns})",
+        "sampler": model.config and dataclasses.asdict(model.config.sampler),
+    }
+    return Rollout(dataclasses.replace(plan, scan=_not_made, sensor=output, format="lidarverse", run=record), scans)
+
+
+def generation(model: Model, scene: Drive | None, frames: Selection, seed: int, sensor: Sensor | str | None) -> Rollout:
+    wanted = frame_numbers(frames)
+    if scene is None:
+        scene = procedural_drive(
+            seed, range(wanted[0], wanted[-1] + 1), model.config.sensor if model.config else "mini32"
+        )
+    route = _with_moving_tracks(_route(scene, wanted, None, wanted[0]))
+    return _rollout(model, route, wanted, _Evidence(), sensor, seed, {"task": "generate"})
+
+
+def forecasting(
+    model: Model,
+    drive: Drive,
+    observed: Selection,
+    frames: Selection,
+    poses: Poses | None,
+    seed: int,
+    sensor: Sensor | str | None,
+) -> Rollout:
+    sources, wanted = _with_moving_tracks(drive.select(observed)), frame_numbers(frames)
+    start = sources.frames[-1] + 1
+    if wanted[0] < start:
+        raise InputError(
+            f"Frame {wanted[0]} is not after the last observed frame, {start - 1}. Forecast from {start} on, or resimulate."
+        )
+    route = _route(dataclasses.replace(drive, boxes=None), wanted, poses, start)
+    evidence = _Evidence(sources, sources.select(_last_run(drive, sources, start)))
+    return _rollout(model, route, wanted, evidence, sensor, seed, {"task": "forecast"})
+
+
+def resimulation(
+    model: Model,
+    drive: Drive,
+    observed: Selection,
+    frames: Selection,
+    poses: Poses | None,
+    shift_left_m: float,
+    seed: int,
+    sensor: Sensor | str | None,
+) -> Rollout:
+    if not abs(shift_left_m) <= MAX_SHIFT_M:
+        raise InputError(f"Got a shift of {shift_left_m} m; expected at most {MAX_SHIFT_M:g} m to either side.")
+    drive, wanted = _with_moving_tracks(drive), frame_numbers(frames)
+    sources, route = drive.select(observed), _route(drive, wanted, poses, wanted[0])
+    shift = from_euler(np.array([0, shift_left_m, 0.0]), 0.0)
+    route = dataclasses.replace(route, poses=route.path()[0] @ shift, motion=invert(shift) @ route.path()[1] @ shift)
+
+    recorded, seen = dict(zip(drive.frames, drive.path()[0], strict=True)), set(sources.frames)
+    unmoved = {
+        f
+        for f, pose in zip(route.frames, route.path()[0], strict=True)
+        if f in recorded and np.abs(pose - recorded[f]).max() < 1e-4
+    }
+    prefix = _last_run(drive, sources, wanted[0]) if wanted[0] in unmoved else []
+    prefix += itertools.takewhile(lambda frame: frame in seen and frame in unmoved, route.frames)
+    evidence = _Evidence(sources, sources.select(prefix) if prefix else None, frozen=True)
+    return _rollout(model, route, wanted, evidence, sensor, seed, {"task": "resimulate", "shift_left_m": shift_left_m})

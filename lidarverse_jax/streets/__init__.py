@@ -1,0 +1,1 @@
+"""Procedural streets: an endless, seeded world that is built and scanned on the device."""

@@ -1,0 +1,64 @@
+"""A procedural street as a `Drive`."""
+
+import functools
+
+import jax
+import numpy as np
+
+from lidarverse_data.drive import Drive
+from lidarverse_data.errors import InputError
+from lidarverse_data.poses import invert
+from lidarverse_data.scan import Scan
+from lidarverse_data.scene import Boxes, Map
+from lidarverse_data.selection import MAX_FRAMES, Selection, frame_numbers
+from lidarverse_data.sensor import Sensor, load_sensor
+from lidarverse_data.trajectory import checked_poses
+from lidarverse_jax.streets import road, roadside, scanner, traffic
+
+_new_street = jax.jit(road.new_street)
+_scan = jax.jit(scanner.scan, static_argnums=1)
+_MAP_EVERY = 10  # frames; the stretch that is built around the vehicle is far longer than it drives in that time
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _annotations(street: road.Street, frame: jax.Array, rate_hz: float) -> tuple:
+    time_s = frame / rate_hz
+    lines = roadside.map_lines(street, road.ego_along_m(street, time_s))
+    return road.ego_sweep(street, time_s, 1 / rate_hz), traffic.objects_at(street, time_s), lines
+
+
+def _boxes(objects: traffic.Objects) -> Boxes:
+    boxes, label = jax.tree.map(lambda x: x[objects.boxes.valid], objects)
+    poses, sizes_m = boxes.world_from_box.astype(np.float64), boxes.size_m.astype(np.float64)
+    return Boxes(poses, sizes_m, tuple(map(str, boxes.track)), tuple(traffic.LABELS[i] for i in label), boxes.moving)
+
+
+def procedural_drive(seed: int = 0, frames: Selection = 20, sensor: Sensor | str = "mini32") -> Drive:
+    """A drive along the street of that seed, with exact poses, tracked boxes and a map. Scans are made on demand."""
+    numbers, sensor = frame_numbers(frames), load_sensor(sensor)
+    if not 0 <= seed < 2**32 or numbers[-1] >= MAX_FRAMES:
+        raise InputError(
+            f"Got seed {seed} and frame {numbers[-1]}; expected 0 to {2**32 - 1} and a frame below {MAX_FRAMES}."
+        )
+    street = _new_street(jax.random.key(seed))
+    sweeps, boxes, mapped = [], [], -_MAP_EVERY
+    lines: dict[tuple[str, bytes], np.ndarray] = {}
+    for frame in numbers:
+        sweep, objects, around = jax.device_get(_annotations(street, np.int32(frame), sensor.rate_hz))
+        sweeps.append(sweep)
+        boxes.append(_boxes(objects))
+        if frame >= mapped + _MAP_EVERY or frame == numbers[-1]:
+            mapped = frame
+            lines |= {(kind, ends.tobytes()): ends for kind, part in around.items() for ends in part.ends_m[part.valid]}
+
+    def scan(frame: int) -> Scan:
+        return Scan.from_range_image(
+            sensor, np.asarray(_scan(street, sensor, np.int32(frame))[0].range_m), measured=True
+        )
+
+    starts, motions = (checked_poses(part, "the street") for part in zip(*sweeps, strict=True))
+    vector_map = Map(tuple(ends.astype(np.float64) for ends in lines.values()), tuple(kind for kind, _ in lines))
+    times_s, name = np.array(numbers) / sensor.rate_hz, f"procedural street {seed}"
+    return Drive(
+        numbers, scan, starts, times_s, sensor, tuple(boxes), vector_map, 0.0, invert(motions), "procedural", name
+    )

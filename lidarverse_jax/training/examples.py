@@ -1,0 +1,97 @@
+"""Training examples from procedural streets. Each kind is a dataclass that maps `(config, networks, key)` to one."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float
+
+from lidarverse_data.sensor import Sensor
+from lidarverse_jax.models import codec
+from lidarverse_jax.models.config import ModelConfig
+from lidarverse_jax.models.dit import Conditions
+from lidarverse_jax.models.initial import Networks
+from lidarverse_jax.objectives.flow import LatentClips
+from lidarverse_jax.rendering.layout import draw_layout
+from lidarverse_jax.rendering.points import RangeImages
+from lidarverse_jax.streets import road, scanner
+
+
+def _street_clip(config: ModelConfig, frames: int, key: Array) -> tuple[scanner.Clip, RangeImages]:
+    """A clip and its layout images."""
+    clip, c = scanner.clip(road.new_street(key), config.sensor, jnp.arange(frames)), config.conventions
+    style = {"box_edge_pixels": c.box_edge_pixels, "clip_to_fan": c.clip_to_fan}
+    return clip, draw_layout(config.sensor, clip.scans.sweeps, clip.map, clip.scans.boxes, **style)  # type: ignore[arg-type]
+
+
+def _narrower_fan(sensor: Sensor, share: float | Array, key: Array) -> Bool[Array, "h 1"]:
+    """The rows that some other sensor covers, which at times leaves out the highest or the lowest."""
+    top, bottom, high, low = jax.random.uniform(key, (4,))
+    up = np.array(sensor.elevation_deg)[:, None]
+    return ((top >= share) | (up <= road.between(high, 1.5, 5))) & ((bottom >= share / 3) | (up >= -15 - 8 * low))
+
+
+@dataclasses.dataclass(frozen=True)
+class RangeClips:
+    """Clips of range images in metres, for the tokenizer."""
+
+    frames: int = 8
+    layout_share: float = 0.0  # clips that show the map and boxes instead of scans
+    narrow_fan_share: float = 0.0
+
+    def __call__(self, config: ModelConfig, networks: Networks, key: Array) -> Float[Array, "t h w"]:
+        street_key, kind_key, fan_key = jax.random.split(key, 3)
+        return jax.lax.cond(
+            jax.random.bernoulli(kind_key, self.layout_share),
+            lambda: _street_clip(config, self.frames, street_key)[1],
+            lambda: (
+                _street_clip(config, self.frames, street_key)[0].scans.range_m
+                * _narrower_fan(config.sensor, self.narrow_fan_share, fan_key)
+            ),
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class ConditionedClips:
+    """`LatentClips` for the DiT, each with its own draw of the evidence that the three tasks give."""
+
+    frames: int = 21
+    known_frames: tuple[int, ...] = (1, 2, 4, 8, 10, 12, 16)
+    known_share: float = 0.5  # clips that start with observed frames
+    layout_share: tuple[float, float] = (0.5, 0.5)  # clips with a layout: of those without evidence, and of the rest
+    geometry_shares: tuple[float, float, float] = (0.1, 0.45, 0.45)  # dropped, rolling, frozen
+    source_share: float = 0.25  # frames that frozen geometry is made from
+    unboxed_share: float = 0.0  # clips whose rolling cache is told of no boxes, as most logs have none
+    narrow_fan_share: float = 0.0
+
+    def __call__(self, config: ModelConfig, networks: Networks, key: Array) -> LatentClips:
+        keys, frame, memory = jax.random.split(key, 7), jnp.arange(self.frames), config.memory
+        has_prefix, has_layout, boxed = jax.random.uniform(keys[0], (3,))
+        known = jax.random.choice(keys[1], jnp.array(self.known_frames)) * (has_prefix < self.known_share)
+        mode = jax.random.choice(keys[2], 3, p=jnp.array(self.geometry_shares))
+        evidence = (known > 0) | (mode == 2)  # without it, nothing would tell the model that the fan is narrow
+
+        clip, layout = _street_clip(config, self.frames, keys[3])
+        rows = _narrower_fan(config.sensor, self.narrow_fan_share * evidence, keys[4])
+        scans = clip.scans._replace(range_m=clip.scans.range_m * rows)
+        world = memory.empty(self.frames * config.sensor.rows * config.sensor.columns, self.frames)
+        unboxed = scans._replace(boxes=scans.boxes._replace(valid=scans.boxes.valid & (boxed >= self.unboxed_share)))
+        luck = jax.random.uniform(keys[5], (self.frames,))
+        sources = scans._replace(valid=(luck < self.source_share) | (luck == luck.min()) | (frame < known))
+        geometry = jax.lax.switch(
+            mode,
+            [
+                lambda: jnp.zeros_like(layout),
+                lambda: memory.rolling_geometry(world, unboxed, known),
+                lambda: memory.frozen_geometry(world, sources),
+            ],
+        )
+
+        noise = jax.random.normal(keys[6], (3, self.frames, *config.latent_shape))
+        latents, _ = codec.encode(config, networks["tokenizer"], jnp.stack([scans.range_m, layout, geometry]), noise)
+        with_layout = has_layout < jnp.where(evidence, self.layout_share[1], self.layout_share[0])
+        conditions = Conditions(
+            latents[1] * with_layout, latents[2] * (mode > 0), frame < known, jnp.int32(config.sensor_id)
+        )
+        return LatentClips(latents[0], conditions)

@@ -1,0 +1,1 @@
+"""Model packages, the importer for the authors' checkpoints, and the shipped `mini`."""

@@ -1,0 +1,145 @@
+"""A model package: `config.json` and safetensors weights."""
+
+import dataclasses
+import functools
+import hashlib
+import json
+import math
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import safetensors
+import safetensors.numpy
+from etils import epath
+from flax.traverse_util import flatten_dict, unflatten_dict
+
+from lidarverse_data.errors import InputError, reading
+from lidarverse_jax.models.config import ModelConfig
+from lidarverse_jax.models.initial import Networks, network_shapes
+from lidarverse_jax.weights import settings
+
+FORMAT_VERSION = 1
+FILES = ("config.json", "weights-*.safetensors")
+SHARD_BYTES = 2**28  # with one tensor, the most that is held in memory while a package is written
+STACKED = "dit/params/blocks/"  # a scanned stack in memory, and one tensor `NAME/LAYER` for each layer on disk
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Model:
+    """A configuration and its weights. The `raycast` baseline has neither."""
+
+    name: str
+    config: ModelConfig | None
+    networks: Networks = dataclasses.field(repr=False)
+
+    def with_sampler(self, *, steps: int | None = None, guidance: float | None = None) -> Self:
+        changes: dict[str, Any] = {k: v for k, v in {"steps": steps, "guidance": guidance}.items() if v is not None}
+        if not changes:
+            return self
+        if self.config is None:
+            raise InputError(f"{self.name} does not sample, so {' and '.join(changes)} cannot be set. Leave it out.")
+        sampler = dataclasses.replace(self.config.sampler, **changes)
+        return dataclasses.replace(self, config=dataclasses.replace(self.config, sampler=sampler))
+
+
+class Tensor(NamedTuple):
+    """A tensor that is read when it is needed."""
+
+    shape: tuple[int, ...]
+    read: Callable[[], np.ndarray]
+
+
+def _layers(name: str, shape: tuple[int, ...]) -> dict[str, tuple[int, ...]]:
+    return {f"{name}/{i}": shape[1:] for i in range(shape[0])} if name.startswith(STACKED) else {name: shape}
+
+
+def stored_shapes(networks: Networks) -> dict[str, tuple[int, ...]]:
+    leaves = flatten_dict(networks, sep="/")
+    return {part: shape for name, leaf in leaves.items() for part, shape in _layers(name, leaf.shape).items()}
+
+
+def check_fit(shapes: Networks, tensors: Mapping[str, Tensor], source: object) -> None:
+    expected, found = stored_shapes(shapes), {name: tensor.shape for name, tensor in tensors.items()}
+    if wrong := sorted(name for name in expected.keys() | found.keys() if expected.get(name) != found.get(name)):
+        raise InputError(
+            f"The weights of {source} do not fit its configuration in {len(wrong)} tensors: {wrong[0]} is "
+            f"{found.get(wrong[0], 'absent')}, expected {expected.get(wrong[0], 'absent')}. Use files of one model."
+        )
+
+
+def assemble(shapes: Networks, tensors: Mapping[str, Tensor], source: object) -> Networks:
+    """Put the tensors on the device, one parameter at a time."""
+    check_fit(shapes, tensors, source)
+    leaves = {}
+    for name, leaf in flatten_dict(shapes, sep="/").items():
+        layers = [tensors[part].read() for part in _layers(name, leaf.shape)]
+        leaves[name] = jnp.asarray(np.stack(layers) if name.startswith(STACKED) else layers[0])
+    return unflatten_dict(leaves, sep="/")
+
+
+def tensors_of(networks: Networks) -> dict[str, Tensor]:
+    def layer(leaf: Any, index: int | None) -> np.ndarray:
+        return np.asarray(leaf if index is None else leaf[index])
+
+    return {
+        part: Tensor(shape, functools.partial(layer, leaf, None if part == name else index))
+        for name, leaf in flatten_dict(networks, sep="/").items()
+        for index, (part, shape) in enumerate(_layers(name, leaf.shape).items())
+    }
+
+
+def check_sha256(path: epath.PathLike, expected: str) -> None:
+    with reading(path, "a file of weights"), epath.Path(path).open("rb") as file:
+        found = hashlib.file_digest(file, "sha256").hexdigest()
+    if found != expected.lower():
+        raise InputError(
+            f"{path} has SHA-256 {found[:12]}..., expected {expected[:12]}...: it is truncated or altered. Fetch it again."
+        )
+
+
+def write_package(folder: epath.PathLike, config: ModelConfig, tensors: Mapping[str, Tensor]) -> None:
+    """`config.json` is written last, so a folder that has it is complete."""
+    root, hashes = epath.Path(folder), {}
+    root.mkdir(parents=True, exist_ok=True)
+    shards: list[list[str]] = []
+    room = 0
+    for name, tensor in tensors.items():
+        if (size := 4 * math.prod(tensor.shape)) > room:
+            shards.append([])
+            room = SHARD_BYTES
+        shards[-1].append(name)
+        room -= size
+    for number, names in enumerate(shards):
+        data = safetensors.numpy.save({name: np.ascontiguousarray(tensors[name].read()) for name in names})
+        (root / (file := f"weights-{number:05d}.safetensors")).write_bytes(data)
+        hashes[file] = hashlib.sha256(data).hexdigest()
+    description = {"format_version": FORMAT_VERSION, "model": settings.to_json(config), "sha256": hashes}
+    (root / "config.json.partial").write_text(json.dumps(description, indent=1) + "\n")
+    (root / "config.json.partial").replace(root / "config.json")
+
+
+def read_package(folder: epath.PathLike, name: str) -> Model:
+    root, tensors = epath.Path(folder), {}
+    with reading(root / "config.json", "the config.json of a model package"):
+        description = json.loads((root / "config.json").read_bytes())
+        if description["format_version"] != FORMAT_VERSION:
+            raise InputError(
+                f"{root} has format version {description['format_version']}; this release reads "
+                f"version {FORMAT_VERSION}. Upgrade lidarverse-jax."
+            )
+        config = settings.from_json(ModelConfig, description["model"], "model")
+        shapes, hashes = network_shapes(config), dict(description["sha256"])
+    for file, expected in hashes.items():
+        check_sha256(root / file, expected)
+        with reading(root / file, "a safetensors file"):
+            shard = safetensors.safe_open(root / file, "numpy")
+        for key in shard.offset_keys():
+            tensors[key] = Tensor(tuple(shard.get_slice(key).get_shape()), functools.partial(shard.get_tensor, key))
+    return Model(name, config, assemble(shapes, tensors, root))
+
+
+def parameter_count(variables: Any) -> int:
+    return sum(leaf.size for leaf in jax.tree.leaves(variables["params"]))
