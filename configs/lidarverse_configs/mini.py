@@ -25,7 +25,7 @@ def _clips(frames: int, known_frames: tuple[int, ...]) -> dict[str, Any]:
             "layout_share": (0.9, 0.15),
             "geometry_shares": (0.05, 0.75, 0.2),
             "unboxed_share": 0.5,
-            "narrow_fan_share": 0.3,
+            "restricted_share": 0.3,
         },
     }
 
@@ -69,10 +69,10 @@ def get_config() -> ConfigDict:
             },
             "examples": {
                 "name": "lidarverse_jax.training.examples:RangeClips",
-                "settings": {"frames": 1, "layout_share": 0.15, "narrow_fan_share": 0.15},
+                "settings": {"frames": 1, "layout_share": 0.15, "restricted_share": 0.25},
             },
             "reuse": {"pool_batches": 500, "passes": 5},
-            "steps": 10_000,
+            "steps": 14_000,
             "batch": 8,
             "optimizer": _muon(4e-3, 0.6),
         },
@@ -106,7 +106,7 @@ def get_config() -> ConfigDict:
             "stages": stages,
             "order": order,
             "seed": 0,
-            "checkpoint_every": 1500,
+            "checkpoint_every": 500,
             "log_every": 100,
             "cpu_devices": 2,
         }

@@ -18,24 +18,28 @@ from lidarverse_data.sensor import Sensor
 from lidarverse_data.trajectory import Poses
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+def _briefly(frames: Sequence[int]) -> str:
+    return textwrap.shorten(describe(frames).replace(",", ", "), 60)
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Drive:
     """Scans are read only when asked for, by frame number. Slices count positions; `select` takes frame numbers."""
 
     frames: tuple[int, ...]
-    scan: Callable[[int], Scan] = dataclasses.field(repr=False)
-    poses: Poses | None = dataclasses.field(default=None, repr=False)  # sensor to world, float64
-    times_s: Float[np.ndarray, " t"] | None = dataclasses.field(default=None, repr=False)
-    sensor: Sensor | None = dataclasses.field(default=None, repr=False)
-    boxes: tuple[Boxes, ...] | None = dataclasses.field(default=None, repr=False)
-    map: Map | None = dataclasses.field(default=None, repr=False)
+    scan: Callable[[int], Scan]
+    poses: Poses | None = None  # sensor to world, float64
+    times_s: Float[np.ndarray, " t"] | None = None
+    sensor: Sensor | None = None
+    boxes: tuple[Boxes, ...] | None = None
+    map: Map | None = None
     # How far into its sweep each pose holds, from 0 to 1. None means that the points are motion-compensated.
     pose_phase: float | None = None
     # The sensor's motion in each sweep (`start_from_end`). It is taken from the poses if not given.
-    motion: Poses | None = dataclasses.field(default=None, repr=False)
+    motion: Poses | None = None
     format: str = "memory"
     source: str = "the drive"
-    run: Mapping[str, Any] = dataclasses.field(default_factory=dict, repr=False)  # how a simulated drive was made
+    run: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # how a simulated drive was made
 
     def __post_init__(self) -> None:
         for name in "poses", "times_s", "boxes":
@@ -48,6 +52,9 @@ class Drive:
             raise InputError(f"In {self.source}, frame {late} is no later than the one before; expected rising times.")
         if self.motion is None and self.poses is not None:
             object.__setattr__(self, "motion", trajectory.sweep_motion(self.poses, self.times_s, self.period_s))
+
+    def __repr__(self) -> str:
+        return f"<Drive {self.source}: {self.format}, frames {_briefly(self.frames)}>"
 
     def __len__(self) -> int:
         return len(self.frames)
@@ -65,7 +72,7 @@ class Drive:
     def select(self, frames: Selection) -> Self:
         wanted = frame_numbers(frames)
         if missing := sorted(set(wanted) - set(self.frames)):
-            absent, held = (textwrap.shorten(describe(f).replace(",", ", "), 60) for f in (missing, self.frames))
+            absent, held = _briefly(missing), _briefly(self.frames)
             raise InputError(f"{self.source} has no frames {absent}; it holds {held}. Select among those.")
         return self[np.searchsorted(self.frames, wanted).tolist()]
 

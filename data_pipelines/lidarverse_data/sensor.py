@@ -116,15 +116,20 @@ class Sensor:
         return dataclasses.replace(regular, irregular_rays=rays.astype(np.float32).tobytes())
 
     def to_json(self) -> dict[str, Any]:
-        fields = {name: value for name, value in dataclasses.asdict(self).items() if value is not None}
+        fields = {
+            name: list(v) if isinstance(v, tuple) else v
+            for name, v in dataclasses.asdict(self).items()
+            if v is not None
+        }
         return fields | ({"irregular_rays": self.rays.tolist()} if self.irregular_rays else {})
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Self:
-        values = {name: tuple(v) if isinstance(v, list) else v for name, v in fields.items() if name != "source"}
+        values: dict[str, Any] = {"name": "custom"}
+        values |= {name: tuple(v) if isinstance(v, list) else v for name, v in fields.items() if name != "source"}
         if "irregular_rays" in values:
             values["irregular_rays"] = np.asarray(values["irregular_rays"], np.float32).tobytes()
-        return cls(**{"name": "custom", **values})
+        return cls(**values)
 
 
 def sensor_names() -> list[str]:

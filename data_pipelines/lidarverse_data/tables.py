@@ -25,7 +25,7 @@ def read_numbers(path: Path, widths: tuple[int, ...], expected: str) -> Float[np
         spaced = [word.replace(",", ".") for word in re.findall(r"[^\s;]+", text)]
         if len(words) not in widths and len(spaced) in widths and all(map(_is_number, spaced)):
             words = spaced  # the commas can only be decimal marks
-        if not words or (not rows and not _is_number(words[0])):
+        if not words or (not rows and 2 * sum(map(_is_number, words)) <= len(words)):
             continue
         if not all(map(_is_number, words)) or len(words) not in ((len(rows[0]),) if rows else widths):
             raise InputError(

@@ -57,7 +57,7 @@ def last_with_same_key(keys: Keys, live: Bool[Array, " n"]) -> Int[Array, " n"]:
 
 
 class HashTable(NamedTuple):
-    index: Int[Array, " slots"]  # an entry number, or -1
+    slots: Int[Array, " slots"]  # an entry number, or -1
     keys: Int[Array, "capacity 3"]
     size: Int[Array, ""]
 
@@ -75,7 +75,7 @@ class HashTable(NamedTuple):
 
         def probe(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
             attempt, pending, found = carry
-            entry = self.index[jnp.where(pending, _slot(keys, attempt, len(self.index)), 0)]
+            entry = self.slots[jnp.where(pending, _slot(keys, attempt, len(self.slots)), 0)]
             pending &= entry >= 0
             match = pending & _same(keys, self.keys[jnp.maximum(entry, 0)])
             return attempt + 1, pending & ~match, jnp.where(match, entry, found)
@@ -85,7 +85,7 @@ class HashTable(NamedTuple):
 
     def add(self, keys: Keys, new: Bool[Array, " n"]) -> tuple[Self, Int[Array, " n"]]:
         """Add distinct, absent keys. Also returns their entry numbers, with `capacity` for those that do not fit."""
-        entry, slots = append_positions(self.size, new, self.capacity), len(self.index)
+        entry, slots = append_positions(self.size, new, self.capacity), len(self.slots)
         fits = entry < self.capacity
 
         def claim(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
@@ -94,6 +94,6 @@ class HashTable(NamedTuple):
             index = index.at[slot].max(jnp.where(pending & (index[slot] < 0), entry, -1))
             return attempt + 1, pending & (index[slot] != entry), index
 
-        index = jax.lax.while_loop(lambda carry: batch_max(carry[1].any()), claim, (jnp.int32(0), fits, self.index))[2]
+        index = jax.lax.while_loop(lambda carry: batch_max(carry[1].any()), claim, (jnp.int32(0), fits, self.slots))[2]
         stored = self.keys.at[entry].set(keys, mode="drop")
-        return self._replace(index=index, keys=stored, size=self.size + fits.sum()), entry
+        return self._replace(slots=index, keys=stored, size=self.size + fits.sum()), entry

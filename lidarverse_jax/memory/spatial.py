@@ -33,7 +33,7 @@ class World(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class SpatialMemory:
-    """Pure functions over a `World`. Rolling, static-background and frozen geometry differ only in what they are fed."""
+    """Pure functions over a `World`. Rolling and frozen geometry differ only in how scans enter it."""
 
     sensor: Sensor
     cache: CacheConfig

@@ -40,12 +40,16 @@ def to_metres(config: ModelConfig, x: Float[Array, "*shape"]) -> Float[Array, "*
     return jnp.exp(value) if config.conventions.log_range else value
 
 
+def run_tokenizer(config: ModelConfig, tokenizer: Variables, method: str, x: Array, stream: Stream = Stream()) -> Any:
+    return Tokenizer(config.tokenizer).apply(tokenizer, x, stream, method=method)
+
+
 def encode(
     config: ModelConfig, tokenizer: Variables, range_m: Clips, noise: Latents, stream: Stream = Stream()
 ) -> tuple[Latents, Ring]:
     """`noise` is standard normal, and is used only if the model's conventions sample the posterior."""
     pixels = to_pixels(config, range_m, true_mask=config.conventions.true_mask)
-    posterior, ring = Tokenizer(config.tokenizer).apply(tokenizer, pixels, stream, method="encode")
+    posterior, ring = run_tokenizer(config, tokenizer, "encode", pixels, stream)
     latents = posterior.sample(noise) if config.conventions.sample_latents else posterior.mean
     return (latents - tokenizer["tables"]["latent_mean"]) / tokenizer["tables"]["latent_std"], ring
 
@@ -55,7 +59,7 @@ def decode(
 ) -> tuple[Clips, Ring]:
     """The result is neither clamped nor gated: it is what the voxel cache takes."""
     latents = latents * tokenizer["tables"]["latent_std"] + tokenizer["tables"]["latent_mean"]
-    pixels, ring = Tokenizer(config.tokenizer).apply(tokenizer, latents, stream, method="decode")
+    pixels, ring = run_tokenizer(config, tokenizer, "decode", latents, stream)
     x, logit = pixels[..., 0], pixels[..., 1]
     return jnp.where((logit >= 0) & (x > -1 + 1e-5), to_metres(config, x), 0), ring
 

@@ -4,11 +4,14 @@ import dataclasses
 from typing import Literal
 
 from lidarverse_data.errors import InputError
+from lidarverse_data.poses import Sweep
 from lidarverse_data.sensor import Sensor
 from lidarverse_jax.memory.spatial import SpatialMemory
 from lidarverse_jax.memory.voxel_cache import CacheConfig
 from lidarverse_jax.models.dit import DiTConfig
 from lidarverse_jax.models.tokenizer import TokenizerConfig
+from lidarverse_jax.rendering.layout import BoxSlots, Segments, draw_layout
+from lidarverse_jax.rendering.points import RangeImages
 
 MAX_SAMPLER_STEPS = 1000
 
@@ -87,6 +90,12 @@ class ModelConfig:
     def latent_shape(self) -> tuple[int, int, int]:
         factor = self.tokenizer.compression
         return self.sensor.rows // factor, self.sensor.columns // factor, self.tokenizer.latent_channels
+
+    def draw_layout(self, sweeps: Sweep, segments: Segments, boxes: BoxSlots) -> RangeImages:
+        c = self.conventions
+        return draw_layout(
+            self.sensor, sweeps, segments, boxes, box_edge_pixels=c.box_edge_pixels, clip_to_fan=c.clip_to_fan
+        )
 
     @property
     def memory(self) -> SpatialMemory:

@@ -101,9 +101,7 @@ def _run(tower: Tower, x: Tokens, stream: Stream) -> tuple[Tokens, Ring]:
     frames = held.max(initial=-1) + 1 + jnp.arange(count)
     key_frames = jnp.concatenate([held, frames])
     age = frames[:, None] - key_frames
-    visible = (key_frames >= 0) & (age >= 0)
-    if stream.frame_by_frame:
-        visible &= age <= len(held)
+    visible = (key_frames >= 0) & (age >= 0) & (age <= len(held) + jnp.where(stream.frame_by_frame, 0, count))
     x, present = tower(x, None if past is None else jax.tree.map(lambda e: e[0], past.entries), visible)
     entries = jax.tree.map(lambda e: e[None], present)
     if past is None:

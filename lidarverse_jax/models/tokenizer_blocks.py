@@ -57,12 +57,13 @@ class SpatialAttention(nn.Module):
         q, k, v = (einops.rearrange(part, "b t h w (n d) -> (b t) h w n d", n=self.heads) for part in _qkv(x))
         log_temperature = self.param("log_temperature", nn.initializers.constant(math.log(10)), (self.heads,))
         temperature = jnp.exp(jnp.minimum(log_temperature, math.log(100)))[:, None]
-        angles = self._angles(*q.shape[1:3], q.shape[-1] // 4)
+        angles = self._angles(q.shape[1], q.shape[2], q.shape[-1] // 4)
         q, k = (
             rotate_halves(u * jax.lax.rsqrt(jnp.maximum((u * u).sum(-1, keepdims=True), 1e-12)), angles) for u in (q, k)
         )
         if self.window is None:
-            out = attend(*(einops.rearrange(u, "b h w n d -> b (h w) n d") for u in (q * temperature, k, v)), scale=1.0)
+            q, k, v = (einops.rearrange(u, "b h w n d -> b (h w) n d") for u in (q * temperature, k, v))
+            out = attend(q, k, v, scale=1.0)
         else:
             out = neighborhood_attention(q * temperature, k, v, window=self.window, scale=1.0)
         return x + linear(x.shape[-1], "out", zero=True)(out.reshape(x.shape))
@@ -89,6 +90,6 @@ class TemporalAttention(nn.Module):
         """Also returns these frames' keys and values. `visible` covers the past frames, then these."""
         q, k, v = _qkv(x)
         keys, values = (k, v) if past is None else (jnp.concatenate(p, axis=1) for p in zip(past, (k, v), strict=True))
-        by_position = (einops.rearrange(u, "b t h w (n d) -> b h w t n d", n=self.heads) for u in (q, keys, values))
-        out = einops.rearrange(attend(*by_position, visible=visible), "b h w t n d -> b t h w (n d)")
+        q, keys, values = (einops.rearrange(u, "b t h w (n d) -> b h w t n d", n=self.heads) for u in (q, keys, values))
+        out = einops.rearrange(attend(q, keys, values, visible), "b h w t n d -> b t h w (n d)")
         return x + linear(x.shape[-1], "out", zero=True)(out), (k, v)

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float
 
+from lidarverse_data.errors import InputError
 from lidarverse_jax.models.codec import Variables
 from lidarverse_jax.models.config import ModelConfig, Sampler
 from lidarverse_jax.models.dit import Conditions, DiT, Latents, clean_estimate
@@ -42,7 +43,8 @@ class Flow:
         return out[0]
 
     def __call__(self, config: ModelConfig, optimizer: optax.GradientTransformation) -> Objective:
-        assert config.dit is not None
+        if config.dit is None:
+            raise InputError("The recipe's model has no dit; expected one for this objective to train.")
         network = DiT(config.dit)
 
         def loss(networks: Networks, clips: LatentClips, key: Array) -> tuple[Array, Logs]:

@@ -14,7 +14,6 @@ from lidarverse_jax.models.codec import Clips, Variables
 from lidarverse_jax.models.config import ModelConfig
 from lidarverse_jax.models.dit import Latents
 from lidarverse_jax.models.initial import Networks
-from lidarverse_jax.models.tokenizer import Tokenizer
 from lidarverse_jax.objectives.objective import Logs, Objective, Update
 
 
@@ -35,10 +34,10 @@ class Reconstruction:
         self, config: ModelConfig, tokenizer: Variables, range_m: Clips, noise: Latents, jitter: Array | float = 0.0
     ) -> Logs:
         """The four weighted losses. `noise` samples the posterior; `jitter` is in channel deviations."""
-        network, pixels = Tokenizer(config.tokenizer), codec.to_pixels(config, range_m)
-        posterior, _ = network.apply(tokenizer, pixels, method="encode")
+        pixels = codec.to_pixels(config, range_m)
+        posterior, _ = codec.run_tokenizer(config, tokenizer, "encode", pixels)
         latents = posterior.sample(noise) + jitter * posterior.mean.std(axis=(0, 1, 2, 3))
-        decoded, _ = network.apply(tokenizer, latents, method="decode")
+        decoded, _ = codec.run_tokenizer(config, tokenizer, "decode", latents)
 
         x, mask, x_hat = pixels[..., 0], pixels[..., 1], decoded[..., 0]
         share = mask / jnp.maximum(mask.sum(), 1)
@@ -65,7 +64,7 @@ class Reconstruction:
         @jax.jit
         def moments(networks: Networks, range_m: Clips) -> Array:
             pixels = codec.to_pixels(config, prepare(networks, range_m, None), true_mask=config.conventions.true_mask)
-            posterior, _ = Tokenizer(config.tokenizer).apply(networks["tokenizer"], pixels, method="encode")
+            posterior, _ = codec.run_tokenizer(config, networks["tokenizer"], "encode", pixels)
             return jnp.stack([posterior.mean.mean((0, 1, 2, 3)), posterior.mean.var((0, 1, 2, 3))])
 
         def measure_latents(networks: Networks, batches: Iterable[Clips]) -> Networks:

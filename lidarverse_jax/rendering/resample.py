@@ -62,7 +62,8 @@ def _along_columns(inverse: Float[Array, "h w"], source: Sensor, target: Sensor)
     upper = jnp.clip((above >= 0).sum(axis=1) - 1, 0, source.rows - 2)
     row, column = jnp.clip(upper + _AROUND, 0, source.rows - 1), np.arange(inverse.shape[1])
     seen = (target.elevation_rad >= source.fan_rad[0]) & (target.elevation_rad <= source.fan_rad[1])
-    return seen[:, None] * _interpolate(above[np.arange(target.rows)[:, None], row, column], inverse[down][row, column])
+    at = above[np.arange(target.rows)[:, None], row, column]
+    return _interpolate(at, inverse[down][row, column]) * seen[:, None]
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))

@@ -23,7 +23,9 @@ class Frame(NamedTuple):
 
 def frames_of(sweeps: Sweep, boxes: Sequence[Boxes] | None) -> list[Frame]:
     boxes = [NO_BOXES] * len(sweeps.world_from_start) if boxes is None else boxes
-    return [Frame(Sweep(start, motion), own) for start, motion, own in zip(*sweeps, boxes, strict=True)]  # type: ignore[misc]
+    assert sweeps.end_from_start is not None
+    each = zip(sweeps.world_from_start, sweeps.end_from_start, boxes, strict=True)
+    return [Frame(Sweep(start, motion), own) for start, motion, own in each]
 
 
 def padded(items: Sequence[Frame], length: int) -> list[Frame]:

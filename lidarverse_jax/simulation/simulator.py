@@ -173,7 +173,8 @@ class Simulator:
     def step(self, state: SimulatorState, controls: Controls) -> tuple[SimulatorState, Drive]:
         """Make one scan for each pose of the controls."""
         first, scans = state.next_frame, []
-        for state, made in self.blocks(state, controls):  # noqa: B020
+        for advanced, made in self.blocks(state, controls):
+            state = advanced
             scans += made
         frames = tuple(range(first, first + len(scans)))
         poses = trajectory.checked_poses(controls.poses, "the controls")
@@ -200,8 +201,9 @@ class Simulator:
         queue = [*state.waiting, *frames_of(trajectory.sweeps(poses, motion, state.pose_phase), controls.boxes)]
         if not self.causal and (state.committed or len(queue) > self.config.sampler.frames):
             raise InputError(
-                f"{self.model.name} is bidirectional and makes one clip of at most {self.config.sampler.frames} frames, "
-                f"observed ones included; this run has {state.committed + len(queue)}. Select fewer, or use a causal model."
+                f"{self.model.name} is bidirectional and makes one clip of at most {self.config.sampler.frames} "
+                f"frames, observed ones included; this run has {state.committed + len(queue)}. "
+                "Select fewer, or use a causal model."
             )
         ends_m = controls.map.segments() if controls.map else np.zeros((0, 2, 3))
         use_layout = controls.map is not None or (controls.boxes is not None and not state.frozen)

@@ -14,7 +14,7 @@ from lidarverse_jax.models.config import ModelConfig
 from lidarverse_jax.models.dit import Conditions, DiT, Latents, clean_estimate
 from lidarverse_jax.models.initial import Networks
 from lidarverse_jax.models.tokenizer import Stream
-from lidarverse_jax.rendering.layout import BoxSlots, Segments, draw_layout
+from lidarverse_jax.rendering.layout import BoxSlots, Segments
 from lidarverse_jax.rendering.loops import batch_max
 from lidarverse_jax.rendering.points import RangeImages
 from lidarverse_jax.simulation.samplers import sample
@@ -58,14 +58,10 @@ def encode_conditions(
     config: ModelConfig, networks: Networks, state: State, block: Block, key: Array
 ) -> tuple[Conditions, Ring]:
     """Draw the layout and the geometry at the block's poses, and encode them as streams."""
-    c = config.conventions
-    layout = draw_layout(
-        config.sensor,
+    layout = config.draw_layout(
         block.sweeps,
         block.map._replace(valid=block.map.valid & block.use_layout),
         block.boxes._replace(valid=block.boxes.valid & block.use_layout),
-        box_edge_pixels=c.box_edge_pixels,
-        clip_to_fan=c.clip_to_fan,
     )
     images = jnp.stack([layout, config.memory.render(state.world, block.sweeps, block.boxes)])
     noise = jax.random.normal(key, (2, *block.observed.shape))

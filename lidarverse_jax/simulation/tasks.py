@@ -69,10 +69,16 @@ def _route(drive: Drive, wanted: tuple[int, ...], poses: Poses | None, start: in
         drive.select(wanted)
         return drive.select([frame for frame in drive.frames if start <= frame <= wanted[-1]])
     given = trajectory.checked_poses(poses, "the given poses")
+    if (gap_m := np.linalg.norm(recorded[:, :3, 3] - given[0, :3, 3], axis=1).min()) > MAX_SHIFT_M:
+        raise InputError(
+            f"The given poses start {gap_m:.0f} m from the drive's path; expected at most {MAX_SHIFT_M:g} m. "
+            "Give them in the world frame of the drive's own poses."
+        )
     if len(given) != len(wanted):
         if len(given) != len(drive):
             raise InputError(
-                f"Got {len(given)} poses; expected {len(wanted)}, one for each selected frame, or {len(drive)}, one for each of the drive's."
+                f"Got {len(given)} poses; expected {len(wanted)}, one for each selected frame, "
+                f"or {len(drive)}, one for each of the drive's."
             )
         return _route(dataclasses.replace(drive, poses=given, motion=None), wanted, None, start)
 
@@ -191,7 +197,8 @@ def forecasting(
     start = sources.frames[-1] + 1
     if wanted[0] < start:
         raise InputError(
-            f"Frame {wanted[0]} is not after the last observed frame, {start - 1}. Forecast from {start} on, or resimulate."
+            f"Frame {wanted[0]} is not after the last observed frame, {start - 1}. "
+            f"Forecast from {start} on, or resimulate."
         )
     route = _route(dataclasses.replace(drive, boxes=None), wanted, poses, start)
     evidence = _Evidence(sources, sources.select(_last_run(drive, sources, start)))

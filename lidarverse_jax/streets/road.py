@@ -72,7 +72,7 @@ def new_street(key: Array) -> Street:
         ego_start_m=u[25] * LOT_M * LOTS_PER_BLOCK,
         ego_speed_mps=between(u[20], 1, 15),
         sensor_height_m=between(u[21], 1.6, 2.15),
-        sensor_tilt_rad=between(u[22:24], -0.015, 0.015),
+        sensor_tilt_rad=between(u[22:24], -0.02, 0.02),
         drop_rate=0.03 * u[24] ** 3,
     )
 

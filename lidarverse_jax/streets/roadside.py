@@ -56,7 +56,7 @@ def _along(street: Street, start_m: Array, length_m: Array | float, left_m: Arra
 
 
 def _side_kerbs(street: Street, along_m: Scalar) -> tuple[Array, Array, Array, Array]:
-    """For each kerb of each side street: its two ends, the sign of `left` toward its pavement, and whether it is there."""
+    """Each side street's kerbs: their two ends, the side of their pavements, and whether they are there."""
     first_block = -(-lots_around(along_m)[0] // LOTS_PER_BLOCK)
     lot = (first_block + jnp.arange(4)[:, None]) * LOTS_PER_BLOCK
     side, edge = on_side(lot)[1], jnp.arange(2)[:, None, None]

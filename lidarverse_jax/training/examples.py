@@ -13,23 +13,29 @@ from lidarverse_jax.models.config import ModelConfig
 from lidarverse_jax.models.dit import Conditions
 from lidarverse_jax.models.initial import Networks
 from lidarverse_jax.objectives.flow import LatentClips
-from lidarverse_jax.rendering.layout import draw_layout
 from lidarverse_jax.rendering.points import RangeImages
 from lidarverse_jax.streets import road, scanner
+
+_BLIND_SPOTS = 7
 
 
 def _street_clip(config: ModelConfig, frames: int, key: Array) -> tuple[scanner.Clip, RangeImages]:
     """A clip and its layout images."""
-    clip, c = scanner.clip(road.new_street(key), config.sensor, jnp.arange(frames)), config.conventions
-    style = {"box_edge_pixels": c.box_edge_pixels, "clip_to_fan": c.clip_to_fan}
-    return clip, draw_layout(config.sensor, clip.scans.sweeps, clip.map, clip.scans.boxes, **style)  # type: ignore[arg-type]
+    clip = scanner.clip(road.new_street(key), config.sensor, jnp.arange(frames))
+    return clip, config.draw_layout(clip.scans.sweeps, clip.map, clip.scans.boxes)
 
 
-def _narrower_fan(sensor: Sensor, share: float | Array, key: Array) -> Bool[Array, "h 1"]:
-    """The rows that some other sensor covers, which at times leaves out the highest or the lowest."""
-    top, bottom, high, low = jax.random.uniform(key, (4,))
-    up = np.array(sensor.elevation_deg)[:, None]
-    return ((top >= share) | (up <= road.between(high, 1.5, 5))) & ((bottom >= share / 3) | (up >= -15 - 8 * low))
+def _field_of_view(sensor: Sensor, share: float | Array, key: Array) -> Bool[Array, "h w"]:
+    """What a real rig might see: at times a narrower fan, and at times blind spots where its vehicle is in the way."""
+    fan_key, spot_key = jax.random.split(key)
+    top, bottom, shadowed, high, low = jax.random.uniform(fan_key, (5,))
+    up_deg = np.array(sensor.elevation_deg)[:, None]
+    seen = (top >= share) | (up_deg <= road.between(high, 1.5, 5))
+    seen &= (bottom >= share / 3) | (up_deg >= road.between(low, -23, -15))
+    around, level, wide, tall = jax.random.uniform(spot_key, (4, _BLIND_SPOTS, 1, 1))
+    across = jnp.sin(sensor.azimuth_rad / 2 - np.pi * around) / road.between(wide**2, 0.02, 0.25)
+    upward = (up_deg - road.between(level**2, -26, -12)) / road.between(tall, 1, 5)
+    return seen & ((shadowed >= share) | (across**2 + upward**2 > 1).all(axis=0))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,7 +44,7 @@ class RangeClips:
 
     frames: int = 8
     layout_share: float = 0.0  # clips that show the map and boxes instead of scans
-    narrow_fan_share: float = 0.0
+    restricted_share: float = 0.0  # see `_field_of_view`
 
     def __call__(self, config: ModelConfig, networks: Networks, key: Array) -> Float[Array, "t h w"]:
         street_key, kind_key, fan_key = jax.random.split(key, 3)
@@ -47,7 +53,7 @@ class RangeClips:
             lambda: _street_clip(config, self.frames, street_key)[1],
             lambda: (
                 _street_clip(config, self.frames, street_key)[0].scans.range_m
-                * _narrower_fan(config.sensor, self.narrow_fan_share, fan_key)
+                * _field_of_view(config.sensor, self.restricted_share, fan_key)
             ),
         )
 
@@ -63,18 +69,18 @@ class ConditionedClips:
     geometry_shares: tuple[float, float, float] = (0.1, 0.45, 0.45)  # dropped, rolling, frozen
     source_share: float = 0.25  # frames that frozen geometry is made from
     unboxed_share: float = 0.0  # clips whose rolling cache is told of no boxes, as most logs have none
-    narrow_fan_share: float = 0.0
+    restricted_share: float = 0.0  # see `_field_of_view`
 
     def __call__(self, config: ModelConfig, networks: Networks, key: Array) -> LatentClips:
         keys, frame, memory = jax.random.split(key, 7), jnp.arange(self.frames), config.memory
         has_prefix, has_layout, boxed = jax.random.uniform(keys[0], (3,))
         known = jax.random.choice(keys[1], jnp.array(self.known_frames)) * (has_prefix < self.known_share)
         mode = jax.random.choice(keys[2], 3, p=jnp.array(self.geometry_shares))
-        evidence = (known > 0) | (mode == 2)  # without it, nothing would tell the model that the fan is narrow
+        evidence = (known > 0) | (mode == 2)  # without it, nothing would tell the model that the view is restricted
 
         clip, layout = _street_clip(config, self.frames, keys[3])
-        rows = _narrower_fan(config.sensor, self.narrow_fan_share * evidence, keys[4])
-        scans = clip.scans._replace(range_m=clip.scans.range_m * rows)
+        seen = _field_of_view(config.sensor, self.restricted_share * evidence, keys[4])
+        scans = clip.scans._replace(range_m=clip.scans.range_m * seen)
         world = memory.empty(self.frames * config.sensor.rows * config.sensor.columns, self.frames)
         unboxed = scans._replace(boxes=scans.boxes._replace(valid=scans.boxes.valid & (boxed >= self.unboxed_share)))
         luck = jax.random.uniform(keys[5], (self.frames,))

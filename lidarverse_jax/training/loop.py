@@ -50,7 +50,8 @@ def train_step(objective: Objective, state: TrainState, batch: Any, key: jax.Arr
     """The first update's logs keep their names; the others' take their network's as a prefix, and are 0 off turn."""
     prepare_key, *keys = jax.random.split(jax.random.fold_in(key, state.step), 1 + len(objective.updates))
     prepared = jax.lax.stop_gradient(objective.prepare(state.networks, batch, prepare_key))
-    networks, optimizers, all_logs = state.networks, list(state.optimizers), {}
+    networks, optimizers = state.networks, list(state.optimizers)
+    all_logs: Logs = {}
     for number, update in enumerate(objective.updates):
         apply = functools.partial(_apply, update, prepared, keys[number])
         inputs = networks, optimizers[number]
@@ -119,6 +120,8 @@ def train(
         for step in range(int(state.step) + 1, steps + 1):
             state, logs = advance(state, batch_at(step - 1), key)
             unread.append(logs)
+            if jax.default_backend() == "cpu":  # with several steps in flight, XLA's CPU collectives can deadlock
+                jax.block_until_ready(state)
             saving = step % checkpoint_every == 0 or step == steps
             if saving or step % log_every == 0:
                 history, now = jax.device_get(unread), time.perf_counter()

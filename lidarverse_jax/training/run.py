@@ -61,7 +61,7 @@ def train(recipe: Recipe, out: epath.PathLike, report: Callable[[str, int, int],
         name: (recipe.stages[name].objective.build(), recipe.stages[name].examples.build()) for name in recipe.order
     }
     _claim(root, recipe)
-    # Keys come from the stage's name, so no street that `procedural_drive` gives is ever trained on.
+    # `procedural_drive` uses a seed's own key, so none of its streets is ever trained on.
     root_key = jax.random.fold_in(jax.random.key(recipe.seed), zlib.crc32(b"training"))
     networks = jax.jit(functools.partial(initial_networks, config))(root_key)
 

@@ -96,7 +96,8 @@ def check_sha256(path: epath.PathLike, expected: str) -> None:
         found = hashlib.file_digest(file, "sha256").hexdigest()
     if found != expected.lower():
         raise InputError(
-            f"{path} has SHA-256 {found[:12]}..., expected {expected[:12]}...: it is truncated or altered. Fetch it again."
+            f"{path} has SHA-256 {found[:12]}..., expected {expected[:12]}...: "
+            "it is truncated or altered. Fetch it again."
         )
 
 

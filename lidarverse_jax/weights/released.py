@@ -45,11 +45,11 @@ def _description(folder: Path) -> dict[str, Any]:
 
 def _verified(file: Path, recorded: str | None) -> Any:
     """The archive's contents, once it has matched the hashes in its config.json and in the manifest."""
-    hashes, manifest = {recorded}, file.parent.parent / MANIFEST
+    hashes, manifest = {recorded}, file.absolute().parent.parent / MANIFEST
     if manifest.exists():
         with reading(manifest, "the authors' manifest"):
             for package in json.loads(manifest.read_bytes())["packages"].values():
-                if package["directory"] == file.parent.name:
+                if package["directory"] == file.absolute().parent.name:
                     hashes.add(package["files"].get(file.name, {}).get("sha256"))
     if hashes == {None}:
         raise InputError(
@@ -110,7 +110,7 @@ def read_released(folder: Path) -> tuple[ModelConfig, dict[str, Tensor]]:
             raise InputError(f"{folder} holds a DiT without its tokenizer; expected {beside}. Fetch that folder too.")
         config, tensors = _read_tokenizer(beside)
         description = _description(folder)
-        archive = _verified(folder.absolute() / "ema_model.pt", description.get("sha256"))
+        archive = _verified(folder / "ema_model.pt", description.get("sha256"))
         with reading(folder, "one of the authors' DiT packages"):
             dit, dit_tensors = map_dit(archive["model"], description)
             cache = {_CACHE_FIELDS[k]: v for k, v in description.get("spatial_cache", {}).items() if k in _CACHE_FIELDS}

@@ -24,7 +24,7 @@ def cloud_files(folder: Path) -> list[Path]:
 
 
 def numbered_clouds(folder: Path) -> dict[int, Path]:
-    """A file named by a number is that frame. Otherwise files count from 0 in the order of the numbers in their names."""
+    """A file named by a number is that frame. Otherwise files count from 0, in natural order."""
     files = cloud_files(folder)
     if len(kinds := sorted({path.suffix.lower() for path in files})) != 1:
         raise InputError(f"{folder} holds {' and '.join(kinds) or 'no'} scans; expected files of one kind.")

@@ -62,7 +62,8 @@ def _times_s(path: Path, frames: Sequence[int]) -> Float[np.ndarray, " t"] | Non
 def _boxes(file: Path, poses: dict[int, Float[np.ndarray, "4 4"]], period_s: float) -> tuple[Boxes, ...]:
     by_frame: dict[int, list[dict[str, object]]] = {frame: [] for frame in poses}
     for track, item in enumerate(ElementTree.parse(file).findall("tracklets/item")):
-        size_m, trail = [float(item.findtext(side, "")) for side in "lwh"], []
+        size_m = [float(item.findtext(side, "")) for side in "lwh"]
+        trail: list[tuple[int, np.ndarray]] = []
         for frame, entry in enumerate(item.findall("poses/item"), int(item.findtext("first_frame", ""))):
             if frame not in poses:
                 continue

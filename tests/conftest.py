@@ -1,0 +1,52 @@
+import os
+import sys
+from pathlib import Path
+
+import pytest
+
+os.environ["HF_HUB_OFFLINE"] = "1"  # no test may reach the network
+
+
+@pytest.fixture(scope="session")
+def samples():
+    if "LIDARVERSE_SAMPLES" not in os.environ:
+        pytest.skip("set LIDARVERSE_SAMPLES to test on real drives")
+    return Path(os.environ["LIDARVERSE_SAMPLES"])
+
+
+@pytest.fixture(scope="session")
+def kitti(samples):
+    return samples / "kitti_raw/2011_09_26/2011_09_26_drive_0001_sync"
+
+
+@pytest.fixture(scope="session")
+def released():
+    return Path(__file__).parent / "weights/released"
+
+
+@pytest.fixture(scope="session")
+def mini():
+    import lidarverse_jax as lv
+
+    return lv.load("mini")
+
+
+@pytest.fixture(scope="session")
+def street():
+    import lidarverse_jax as lv
+
+    return lv.procedural_drive(3, 20)
+
+
+@pytest.fixture
+def lidarverse(monkeypatch, capsys):
+    """Runs the command in this process, and returns its exit status, output and errors."""
+    from lidarverse_jax.cli import main
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["lidarverse", *map(str, arguments)])
+        with pytest.raises(SystemExit) as stop:
+            main()
+        return stop.value.code, *capsys.readouterr()
+
+    return run

@@ -1,0 +1,71 @@
+import jax
+import numpy as np
+import pytest
+
+import lidarverse_jax as lv
+from helpers import scan_bytes
+from lidarverse_data.geometry import inside_box, lift
+from lidarverse_data.poses import invert
+from lidarverse_jax.streets import road, scanner
+from lidarverse_jax.streets.scanner import Surface
+
+SENSOR = lv.load_sensor("mini32")
+scan = jax.jit(lambda seed, frame: scanner.scan(road.new_street(jax.random.key(seed)), SENSOR, frame))
+
+
+def test_a_frame_depends_only_on_its_seed_and_number(street):
+    assert scan_bytes(lv.procedural_drive(3, [7, 12])) == scan_bytes(street.select([7, 12]))
+    assert scan_bytes(lv.procedural_drive(4, [7])) != scan_bytes(street.select([7]))
+
+
+@pytest.mark.parametrize("frame", [0, 3000])
+def test_poses_and_boxes_match_the_scans(frame):
+    seen = set()
+    for seed in range(8):
+        scans, surface = jax.device_get(scan(seed, frame))
+        world_m, hit, boxes = lift(SENSOR, scans.sweeps, scans.range_m), scans.range_m > 0, scans.boxes
+        assert np.abs(world_m[hit & (surface == Surface.GROUND)][:, 2]).max() < 0.04
+        on_objects_m = world_m[hit & (surface >= Surface.VEHICLE)][:, None]
+        held = inside_box(on_objects_m, boxes.world_from_box[boxes.valid], boxes.size_m[boxes.valid]).any(axis=1)
+        assert (~held).sum() <= 2
+        assert not inside_box(scans.sweeps.world_from_start[:3, 3], boxes.world_from_box, boxes.size_m * 1.2)[
+            boxes.valid
+        ].any()
+        assert 0.6 < hit.mean() < 1
+        seen |= set(surface[hit].tolist())
+    assert seen == set(Surface)
+
+
+def test_tracks_last_and_only_moving_ones_move(street):
+    before, after = (
+        {t: (p[:3, 3], m) for t, p, m in zip(b.track, b.world_from_box, b.moving, strict=True)}
+        for b in street.boxes[:2]
+    )
+    assert len(before) == len(street.boxes[0])
+    steps = {moving: [] for moving in (False, True)}
+    for track in before.keys() & after.keys():
+        steps[before[track][1]].append(np.linalg.norm(after[track][0] - before[track][0]))
+    assert max(steps[False]) < 1e-4
+    assert min(steps[True]) > 0.01 and max(steps[True]) < 2.5
+
+
+def test_a_sweep_ends_where_the_next_starts(street):
+    np.testing.assert_allclose(street.motion[:-1], invert(street.poses[:-1]) @ street.poses[1:], atol=1e-4)
+
+
+def test_the_map_follows_a_long_curved_drive_and_has_each_line_once():
+    drive = lv.procedural_drive(5, 400)
+    assert set(drive.map.kinds) == {"lane_line", "road_edge", "crosswalk", "pole"}
+    segments_m = drive.map.segments()
+    assert len(np.unique(segments_m.round(2), axis=0)) == len(segments_m)
+    edges_m = segments_m[np.array(drive.map.kinds) == "road_edge"].reshape(-1, 3)
+    assert np.linalg.norm(drive.poses[:, None, :2, 3] - edges_m[:, :2], axis=-1).min(axis=1).max() < 10
+    assert np.ptp(np.arctan2(drive.poses[:, 1, 0], drive.poses[:, 0, 0])) > 0.1
+
+
+def test_any_sensor():
+    sensor = lv.Sensor("own", (3.0, -4.0, -9.0), 100, rate_hz=20.0, max_range_m=40.0)
+    drive = lv.procedural_drive(0, 2, sensor)
+    assert drive.times_s.tolist() == [0, 0.05]
+    assert 150 < len(drive.scan(1)) <= 300
+    assert np.linalg.norm(drive.scan(1).points_m, axis=1).max() <= 40
