@@ -39,7 +39,7 @@ def in_float32(model, **sampler):
 
 
 def corridor(sensor, frames):
-    images = [ground_and_wall(sensor, wall_x_m=30 - 0.37 * frame) for frame in range(frames)]
+    images = [ground_and_wall(sensor, wall_x_m=30.7 - 0.37 * frame) for frame in range(frames)]
     scans = [lv.Scan.from_range_image(sensor, image, measured=True) for image in images]
     return lv.Drive(tuple(range(frames)), scans.__getitem__, poses_ahead(frames, 0.37), sensor=sensor), np.array(images)
 
@@ -99,7 +99,7 @@ def test_forecast_equals_the_plain_loop(released, monkeypatch):
     found = range_images(lv.forecast(model, drive, observed=range(6), frames=range(6, 17)))
     expected = plain_forecast(model, true_m[:6], 17)
     assert (expected > 0).mean() > 0.1
-    assert (np.abs(found - expected) > 0.05).mean() < 1e-3
+    assert max((np.abs(found - expected) > 0.05).mean(axis=(1, 2)).tolist()) < 1e-3
 
 
 def test_the_teacher_makes_one_clip_in_which_early_frames_see_late_ones(released):

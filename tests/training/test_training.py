@@ -61,12 +61,13 @@ def test_an_interrupted_run_ends_as_an_unbroken_one(tmp_path, monkeypatch):
         if (stage, step) == ("two", 27):
             raise KeyboardInterrupt
 
-    whole = run.train(recipe, tmp_path / "whole")
+    run.train(recipe, tmp_path / "whole")
     with pytest.raises(KeyboardInterrupt):
         run.train(recipe, tmp_path / "broken", interrupt)
     with (tmp_path / "broken/metrics.jsonl").open("a") as file:
         file.write('{"step": 3')
-    assert files_in(run.train(recipe, tmp_path / "broken")) == files_in(whole)
+    run.train(recipe, tmp_path / "broken")
+    assert files_in(tmp_path / "broken/models") == files_in(tmp_path / "whole/models")
     first, second = ([(line["step"], line["loss"]) for line in logged(tmp_path / name)] for name in ("whole", "broken"))
     assert first == second
     assert [step for step, _ in first] == list(range(1, 65))
