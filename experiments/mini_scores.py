@@ -29,7 +29,9 @@ def main() -> None:
     for path in given.drives:
         drive = lv.read_drive(path)
         windows = [(drive, range(i, i + 10), range(i + 10, i + 20)) for i in drive.frames[:-19:20]]
-        rows[f"{path.name}, 10 frames after 10"] = forecast_errors(models, windows) | {"windows": {"count": len(windows)}}
+        rows[f"{path.name}, 10 frames after 10"] = forecast_errors(models, windows) | {
+            "windows": {"count": len(windows)}
+        }
     print(json.dumps({"first_street": given.first_street, "streets": given.streets, "rows": rows}, indent=1))
 
 

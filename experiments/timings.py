@@ -17,7 +17,9 @@ import lidarverse_jax as lv
 def command(*arguments: str) -> dict[str, float]:
     with tempfile.TemporaryDirectory() as out:
         start = time.perf_counter()
-        process = subprocess.Popen([sys.executable, "-m", "lidarverse_jax", *arguments, "--out", out], stdout=sys.stderr)
+        process = subprocess.Popen(
+            [sys.executable, "-m", "lidarverse_jax", *arguments, "--out", out], stdout=sys.stderr
+        )
         _, status, usage = os.wait4(process.pid, 0)
     if status:
         sys.exit(f"lidarverse {' '.join(arguments)} failed")

@@ -15,19 +15,22 @@ def _muon(learning_rate: float, decay_share: float) -> dict[str, Any]:
     }
 
 
-def _clips(frames: int, known_frames: tuple[int, ...]) -> dict[str, Any]:
-    return {
-        "name": "lidarverse_jax.training.examples:ConditionedClips",
-        "settings": {
-            "frames": frames,
-            "known_frames": known_frames,
-            "known_share": 0.6,
-            "layout_share": (0.9, 0.15),
-            "geometry_shares": (0.05, 0.75, 0.2),
-            "unboxed_share": 0.5,
-            "restricted_share": 0.3,
-        },
+def _clips(frames: int, **changes: Any) -> dict[str, Any]:
+    settings = {
+        "frames": frames,
+        "known_frames": (1,),
+        "known_share": 0.5,
+        "layout_share": (0.95, 0.1),
+        "geometry_shares": (0.03, 0.77, 0.2),
+        "unboxed_share": 0.5,
+        "restricted_share": 0.4,
     }
+    return {"name": "lidarverse_jax.training.examples:ConditionedClips", "settings": settings | changes}
+
+
+def _flow(name: str, **changes: Any) -> dict[str, Any]:
+    settings = {"error_in": "clean", "pure_noise_share": 0.25, "pixel_weight": 3.0, "layout_weight": 10.0}
+    return {"name": f"lidarverse_jax.objectives.{name}", "settings": settings | changes}
 
 
 def get_config() -> ConfigDict:
@@ -60,7 +63,6 @@ def get_config() -> ConfigDict:
         # The newest scan is drawn whole, so the very first block after it follows the commanded motion.
         "cache": {"voxel_m": 0.25, "misses_to_remove": 1, "include_latest": True},
     }
-    flow = {"error_in": "clean", "pure_noise_share": 0.25}
     stages = {
         "tokenizer": {
             "objective": {
@@ -76,30 +78,35 @@ def get_config() -> ConfigDict:
             "batch": 8,
             "optimizer": _muon(4e-3, 0.6),
         },
+        # Single scans from a layout come first: for the same work they show far more streets than clips do.
+        "stills": {
+            "objective": _flow("flow:Flow", sampler={"steps": 4, "visibility": "bidirectional", "frames": 2}),
+            "examples": _clips(1, known_share=0.0, layout_share=(1.0, 1.0), geometry_shares=(1.0, 0.0, 0.0)),
+            "reuse": {"pool_batches": 250, "passes": 4},
+            "steps": 4000,
+            "batch": 16,
+            "optimizer": _muon(3e-3, 0.1),
+        },
         "teacher": {
-            "objective": {
-                "name": "lidarverse_jax.objectives.flow:Flow",
-                "settings": {**flow, "sampler": {"steps": 8, "visibility": "bidirectional", "frames": 5}},
-            },
-            "examples": _clips(5, (1,)),
-            "reuse": {"pool_batches": 250, "passes": 6},
-            "steps": 4500,
+            "objective": _flow("flow:Flow", sampler={"steps": 8, "visibility": "bidirectional", "frames": 5}),
+            "examples": _clips(5),
+            "reuse": {"pool_batches": 200, "passes": 4},
+            "steps": 2400,
             "batch": 4,
-            "optimizer": _muon(3e-3, 0.2),
+            "optimizer": _muon(2e-3, 0.1),
         },
         "causal": {
-            "objective": {
-                "name": "lidarverse_jax.objectives.teacher_forcing:TeacherForcing",
-                "settings": {**flow, "sampler": {"steps": 4, "frames": 5}, "history": "block", "sink_gap": 200},
-            },
-            "examples": _clips(9, (1, 1, 2, 3, 4, 5, 6, 7)),
-            "reuse": {"pool_batches": 250, "passes": 6},
-            "steps": 7500,
+            "objective": _flow(
+                "teacher_forcing:TeacherForcing", sampler={"steps": 4, "frames": 5}, history="block", sink_gap=200
+            ),
+            "examples": _clips(9, known_frames=(1, 1, 2, 3, 4, 5, 6, 7)),
+            "reuse": {"pool_batches": 200, "passes": 4},
+            "steps": 4000,
             "batch": 4,
-            "optimizer": _muon(2e-3, 0.6),
+            "optimizer": _muon(1.5e-3, 0.8),
         },
     }
-    order = ("tokenizer", "teacher", "causal")
+    order = ("tokenizer", "stills", "teacher", "causal")
     return ConfigDict(
         {
             "model": model,

@@ -1,6 +1,7 @@
 """A drive: scans with their poses, boxes and map. What is read and what is simulated are both drives."""
 
 import dataclasses
+import itertools
 import textwrap
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Self
@@ -42,6 +43,8 @@ class Drive:
     run: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # how a simulated drive was made
 
     def __post_init__(self) -> None:
+        if any(later <= frame for frame, later in itertools.pairwise(self.frames)):
+            raise InputError(f"{self.source} has frames {_briefly(self.frames)}; expected rising numbers.")
         for name in "poses", "times_s", "boxes":
             if (values := getattr(self, name)) is not None and len(values) != len(self):
                 raise InputError(
@@ -51,6 +54,7 @@ class Drive:
             late = self.frames[int(np.argmin(np.diff(self.times_s) > 0)) + 1]
             raise InputError(f"In {self.source}, frame {late} is no later than the one before; expected rising times.")
         if self.motion is None and self.poses is not None:
+            object.__setattr__(self, "poses", trajectory.checked_poses(self.poses, self.source))
             object.__setattr__(self, "motion", trajectory.sweep_motion(self.poses, self.times_s, self.period_s))
 
     def __repr__(self) -> str:

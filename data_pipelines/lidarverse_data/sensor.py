@@ -125,10 +125,14 @@ class Sensor:
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Self:
-        values: dict[str, Any] = {"name": "custom"}
-        values |= {name: tuple(v) if isinstance(v, list) else v for name, v in fields.items() if name != "source"}
-        if "irregular_rays" in values:
-            values["irregular_rays"] = np.asarray(values["irregular_rays"], np.float32).tobytes()
+        values: dict[str, Any] = {"name": str(fields.get("name") or "custom")}
+        for name, value in fields.items():
+            if name == "irregular_rays":
+                values[name] = np.asarray(value, np.float32).tobytes()
+            elif name not in ("name", "source") and value is not None:
+                values[name] = tuple(map(float, value)) if isinstance(value, list | tuple) else float(value)
+        if values.get("columns", 0.5).is_integer():
+            values["columns"] = int(values["columns"])
         return cls(**values)
 
 

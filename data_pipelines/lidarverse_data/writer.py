@@ -32,7 +32,8 @@ def check_target(folder: Path, drive: Drive, cloud_format: CloudFormat) -> None:
     """Refuse a folder that holds anything but the output, whole or not, of this very simulation."""
     with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
         earlier = json.loads((folder / "run.json").read_bytes())
-        if drive.run and (earlier["simulation"], earlier["scan_format"]) == (drive.run, cloud_format):
+        same = {"simulation": drive.run, "frames": list(drive.frames), "scan_format": cloud_format}
+        if drive.run and all(earlier[key] == value for key, value in same.items()):
             return
     folders.require_empty(folder)
 
@@ -68,6 +69,8 @@ def write_folder(
     """Write each scan as it comes. Earlier output is replaced only once `finish` has run on the whole new one."""
     if cloud_format not in get_args(CloudFormat):
         raise InputError(f"No scan format {cloud_format!r}; expected one of {', '.join(get_args(CloudFormat))}.")
+    if folder.resolve() == Path(drive.source).resolve():
+        raise InputError(f"{folder} is the drive that is being read; expected another folder to write into.")
     if not overwrite:
         check_target(folder, drive, cloud_format)
     run = {

@@ -107,7 +107,7 @@ def render(cache: VoxelCache, config: CacheConfig, sensor: Sensor, sweeps: Sweep
     return draw(canvas, cache.latest_m, cache.latest_valid) if config.include_latest else canvas
 
 
-def _clear_free_space(
+def clear_free_space(
     cache: VoxelCache, config: CacheConfig, sensor: Sensor, sweep: Sweep, range_m: Float[Array, "h w"], enabled: Array
 ) -> VoxelCache:
     """Count a miss against each voxel that the scan sees through, and remove those with too many."""
@@ -199,7 +199,7 @@ def update(
     last = jnp.where(valid, jnp.arange(len(valid)), 0).max()
     if config.clear_free_space:
         sweep = jax.tree.map(lambda pose: pose[last], sweeps)
-        cache = _clear_free_space(cache, config, sensor, sweep, static_m[last], valid.any())
+        cache = clear_free_space(cache, config, sensor, sweep, static_m[last], valid.any())
     if config.include_latest:
         cache = cache._replace(
             latest_m=jnp.where(valid.any(), world_m[last], cache.latest_m),

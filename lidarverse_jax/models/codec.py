@@ -54,12 +54,18 @@ def encode(
     return (latents - tokenizer["tables"]["latent_mean"]) / tokenizer["tables"]["latent_std"], ring
 
 
+def decode_pixels(
+    config: ModelConfig, tokenizer: Variables, latents: Latents, stream: Stream = Stream()
+) -> tuple[Float[Array, "b t rows columns 2"], Ring]:
+    latents = latents * tokenizer["tables"]["latent_std"] + tokenizer["tables"]["latent_mean"]
+    return run_tokenizer(config, tokenizer, "decode", latents, stream)
+
+
 def decode(
     config: ModelConfig, tokenizer: Variables, latents: Latents, stream: Stream = Stream()
 ) -> tuple[Clips, Ring]:
     """The result is neither clamped nor gated: it is what the voxel cache takes."""
-    latents = latents * tokenizer["tables"]["latent_std"] + tokenizer["tables"]["latent_mean"]
-    pixels, ring = run_tokenizer(config, tokenizer, "decode", latents, stream)
+    pixels, ring = decode_pixels(config, tokenizer, latents, stream)
     x, logit = pixels[..., 0], pixels[..., 1]
     return jnp.where((logit >= 0) & (x > -1 + 1e-5), to_metres(config, x), 0), ring
 

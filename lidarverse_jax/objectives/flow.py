@@ -6,20 +6,26 @@ from typing import Any, Literal, NamedTuple
 import jax
 import jax.numpy as jnp
 import optax
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from lidarverse_data.errors import InputError
-from lidarverse_jax.models.codec import Variables
+from lidarverse_jax.models import codec
+from lidarverse_jax.models.codec import Clips, Variables
 from lidarverse_jax.models.config import ModelConfig, Sampler
 from lidarverse_jax.models.dit import Conditions, DiT, Latents, clean_estimate
 from lidarverse_jax.models.initial import Networks
 from lidarverse_jax.objectives.objective import Logs, Objective, Update
 from lidarverse_jax.simulation.samplers import shift_level
 
+_MASK_WEIGHT = 0.05
+
 
 class LatentClips(NamedTuple):
     clean: Latents
     conditions: Conditions
+    # Only a pixel loss needs these: what `clean` encodes, and which of its returns the layout shows.
+    range_m: Clips | None = None
+    in_layout: Bool[Array, "b t rows columns"] | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,6 +35,20 @@ class Flow:
     sampler: Sampler = Sampler(steps=35, visibility="bidirectional", frames=21)
     error_in: Literal["velocity", "clean"] = "velocity"
     pure_noise_share: float = 0.0  # clips trained at sigma = 1, where a sampler of few steps decides the most
+    # Also decode the clean estimate, and weigh its range and mask errors by this. A small DiT cannot fit every latent
+    # direction, and this tells it which ones move points.
+    pixel_weight: float = 0.0
+    # The weight of returns that the layout shows. They are few, and the errors on what it does not show drown them.
+    layout_weight: float = 1.0
+
+    def pixel_error(
+        self, config: ModelConfig, tokenizer: Variables, estimate: Latents, clips: LatentClips
+    ) -> Float[Array, "b t"]:
+        assert clips.range_m is not None and clips.in_layout is not None
+        (decoded, _), true = codec.decode_pixels(config, tokenizer, estimate), codec.to_pixels(config, clips.range_m)
+        range_error = jnp.where(clips.in_layout, self.layout_weight, true[..., 1]) * jnp.abs(decoded - true)[..., 0]
+        mask_error = optax.sigmoid_binary_cross_entropy(decoded[..., 1], true[..., 1])
+        return (range_error + _MASK_WEIGHT * mask_error).mean(axis=(2, 3))
 
     def predict(
         self,
@@ -56,11 +76,14 @@ class Flow:
             noisy = clean + sigma[..., None, None, None] * (jax.random.normal(noise_key, clean.shape) - clean)
             prediction = self.predict(network, networks["dit"], noisy, sigma, clips, predict_key)
 
-            error = jnp.square(clean_estimate(network.config, noisy, sigma, prediction) - clean).mean(axis=(2, 3, 4))
-            weighted = (
-                error / level**2 if self.error_in == "velocity" else error
-            )  # a clean error is sigma times one in v
+            estimate = clean_estimate(network.config, noisy, sigma, prediction)
             share = unknown / jnp.maximum(unknown.sum(axis=1, keepdims=True), 1) / len(clean)
-            return (share * weighted).sum(), {"clean_error": (share * error).sum()}
+            error = share * jnp.square(estimate - clean).mean(axis=(2, 3, 4))
+            logs = {"clean_error": error.sum()}
+            total = (error / level**2 if self.error_in == "velocity" else error).sum()  # clean error = sigma v error
+            if self.pixel_weight:
+                logs["pixel_error"] = (share * self.pixel_error(config, networks["tokenizer"], estimate, clips)).sum()
+                total += self.pixel_weight * logs["pixel_error"]
+            return total, logs
 
         return Objective((Update(loss, "dit", optimizer),), sampler=self.sampler)

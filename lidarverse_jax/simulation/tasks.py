@@ -66,7 +66,7 @@ def _route(drive: Drive, wanted: tuple[int, ...], poses: Poses | None, start: in
     """The frames to simulate. A model runs at the drive's rate, so from `start` on it skips none of the drive's."""
     recorded, _ = drive.path()
     if poses is None:
-        drive.select(wanted)
+        drive.select(wanted)  # names any frame that is missing
         return drive.select([frame for frame in drive.frames if start <= frame <= wanted[-1]])
     given = trajectory.checked_poses(poses, "the given poses")
     if (gap_m := np.linalg.norm(recorded[:, :3, 3] - given[0, :3, 3], axis=1).min()) > MAX_SHIFT_M:
@@ -148,10 +148,8 @@ def _rollout(
 
     def scans() -> Iterator[Scan]:
         if model.config is not None:
-            made, kept = (
-                _model_scans(model, route, _Evidence(sources, prefix, evidence.frozen), output, seed),
-                set(wanted),
-            )
+            made = _model_scans(model, route, _Evidence(sources, prefix, evidence.frozen), output, seed)
+            kept = set(wanted)
             return (scan for frame, scan in zip(route.frames, made, strict=True) if frame in kept)
         if not sources:
             raise InputError("raycast needs observed scans, so it cannot generate. Use a model such as mini.")
@@ -162,7 +160,8 @@ def _rollout(
     grid = model.config.sensor if model.config else output
     record = record | {
         "model": model.name,
-        "seed": seed,
+        "model_fingerprint": model.fingerprint,
+        "seed": int(seed),
         "drive": route.source,
         "observed": describe(sources.frames) if sources else None,
         "frames": describe(wanted),
@@ -231,4 +230,6 @@ def resimulation(
     prefix = _last_run(drive, sources, wanted[0]) if wanted[0] in unmoved else []
     prefix += itertools.takewhile(lambda frame: frame in seen and frame in unmoved, route.frames)
     evidence = _Evidence(sources, sources.select(prefix) if prefix else None, frozen=True)
-    return _rollout(model, route, wanted, evidence, sensor, seed, {"task": "resimulate", "shift_left_m": shift_left_m})
+    return _rollout(
+        model, route, wanted, evidence, sensor, seed, {"task": "resimulate", "shift_left_m": float(shift_left_m)}
+    )

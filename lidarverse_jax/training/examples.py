@@ -17,6 +17,7 @@ from lidarverse_jax.rendering.points import RangeImages
 from lidarverse_jax.streets import road, scanner
 
 _BLIND_SPOTS = 7
+_LAYOUT_SLACK_M = 2.0  # how far behind its box's face an object's surface may lie
 
 
 def _street_clip(config: ModelConfig, frames: int, key: Array) -> tuple[scanner.Clip, RangeImages]:
@@ -76,28 +77,28 @@ class ConditionedClips:
         has_prefix, has_layout, boxed = jax.random.uniform(keys[0], (3,))
         known = jax.random.choice(keys[1], jnp.array(self.known_frames)) * (has_prefix < self.known_share)
         mode = jax.random.choice(keys[2], 3, p=jnp.array(self.geometry_shares))
-        evidence = (known > 0) | (mode == 2)  # without it, nothing would tell the model that the view is restricted
+        with_layout = has_layout < jnp.where((known > 0) | (mode == 2), self.layout_share[1], self.layout_share[0])
 
+        # Only the evidence has a restricted view. A model that made such scans too would drift into making them.
         clip, layout = _street_clip(config, self.frames, keys[3])
-        seen = _field_of_view(config.sensor, self.restricted_share * evidence, keys[4])
-        scans = clip.scans._replace(range_m=clip.scans.range_m * seen)
+        evidence_m = clip.scans.range_m * _field_of_view(config.sensor, self.restricted_share, keys[4])
+        range_m = jnp.where((frame < known)[:, None, None], evidence_m, clip.scans.range_m)
         world = memory.empty(self.frames * config.sensor.rows * config.sensor.columns, self.frames)
-        unboxed = scans._replace(boxes=scans.boxes._replace(valid=scans.boxes.valid & (boxed >= self.unboxed_share)))
+        told = clip.scans.boxes._replace(valid=clip.scans.boxes.valid & (boxed >= self.unboxed_share))
         luck = jax.random.uniform(keys[5], (self.frames,))
-        sources = scans._replace(valid=(luck < self.source_share) | (luck == luck.min()) | (frame < known))
-        geometry = jax.lax.switch(
-            mode,
-            [
-                lambda: jnp.zeros_like(layout),
-                lambda: memory.rolling_geometry(world, unboxed, known),
-                lambda: memory.frozen_geometry(world, sources),
-            ],
-        )
+        sources = (luck < self.source_share) | (luck == luck.min()) | (frame < known)
+        kinds = [
+            lambda: jnp.zeros_like(layout),
+            lambda: memory.rolling_geometry(world, clip.scans._replace(range_m=range_m, boxes=told), known),
+            lambda: memory.frozen_geometry(world, clip.scans._replace(range_m=evidence_m, valid=sources)),
+        ]
+        drawn = [kind if share else kinds[0] for kind, share in zip(kinds, self.geometry_shares, strict=True)]
+        geometry = jax.lax.switch(mode, drawn)  # a kind that is never drawn is not compiled
 
         noise = jax.random.normal(keys[6], (3, self.frames, *config.latent_shape))
-        latents, _ = codec.encode(config, networks["tokenizer"], jnp.stack([scans.range_m, layout, geometry]), noise)
-        with_layout = has_layout < jnp.where(evidence, self.layout_share[1], self.layout_share[0])
+        latents, _ = codec.encode(config, networks["tokenizer"], jnp.stack([range_m, layout, geometry]), noise)
         conditions = Conditions(
             latents[1] * with_layout, latents[2] * (mode > 0), frame < known, jnp.int32(config.sensor_id)
         )
-        return LatentClips(latents[0], conditions)
+        in_layout = with_layout & (layout > 0) & (jnp.abs(layout - range_m) < _LAYOUT_SLACK_M)
+        return LatentClips(latents[0], conditions, range_m, in_layout)

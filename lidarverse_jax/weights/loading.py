@@ -51,7 +51,8 @@ def load(source: Source = "mini") -> Model:
     folder = _SHIPPED[source] if isinstance(source, str) and source in _SHIPPED else _folder(source)
     if theirs := released.find_package(folder):
         config, tensors = released.read_released(theirs)
-        return Model(str(source), config, package.assemble(network_shapes(config), tensors, theirs))
+        networks = package.assemble(network_shapes(config), tensors, theirs)
+        return Model(str(source), config, networks, package.fingerprint(theirs))
     return package.read_package(folder, str(source))
 
 

@@ -34,6 +34,7 @@ class Model:
     name: str
     config: ModelConfig | None
     networks: Networks = dataclasses.field(repr=False)
+    fingerprint: str | None = None
 
     def with_sampler(self, *, steps: int | None = None, guidance: float | None = None) -> Self:
         changes: dict[str, Any] = {k: v for k, v in {"steps": steps, "guidance": guidance}.items() if v is not None}
@@ -101,6 +102,11 @@ def check_sha256(path: epath.PathLike, expected: str) -> None:
         )
 
 
+def fingerprint(folder: epath.PathLike) -> str:
+    """Tells one package from another, since config.json records the hashes of the weights."""
+    return hashlib.sha256((epath.Path(folder) / "config.json").read_bytes()).hexdigest()[:16]
+
+
 def write_package(folder: epath.PathLike, config: ModelConfig, tensors: Mapping[str, Tensor]) -> None:
     """`config.json` is written last, so a folder that has it is complete."""
     root, hashes = epath.Path(folder), {}
@@ -139,7 +145,7 @@ def read_package(folder: epath.PathLike, name: str) -> Model:
             shard = safetensors.safe_open(root / file, "numpy")
         for key in shard.offset_keys():
             tensors[key] = Tensor(tuple(shard.get_slice(key).get_shape()), functools.partial(shard.get_tensor, key))
-    return Model(name, config, assemble(shapes, tensors, root))
+    return Model(name, config, assemble(shapes, tensors, root), fingerprint(root))
 
 
 def parameter_count(variables: Any) -> int:

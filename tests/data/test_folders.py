@@ -62,7 +62,7 @@ def test_other_files_and_other_runs_are_never_overwritten_unasked(tmp_path, stre
     lv.write_drive(run, tmp_path)
     (tmp_path / "notes.txt").write_text("mine")
     before = files_in(tmp_path)
-    for other in street[:2], dataclasses.replace(run, run={"seed": 1}):
+    for other in street[:3], run[:2], dataclasses.replace(run, run={"seed": 1}):
         with pytest.raises(lv.InputError, match="--overwrite"):
             lv.write_drive(other, tmp_path)
     assert files_in(tmp_path) == before
@@ -70,6 +70,8 @@ def test_other_files_and_other_runs_are_never_overwritten_unasked(tmp_path, stre
     lv.write_drive(street[5:7], tmp_path, overwrite=True)
     assert lv.read_drive(tmp_path).frames == (5, 6)
     assert (tmp_path / "notes.txt").read_text() == "mine"
+    with pytest.raises(lv.InputError, match="being read"):
+        lv.write_drive(lv.read_drive(tmp_path)[:1], tmp_path, overwrite=True)
 
 
 def test_a_failed_run_leaves_earlier_output_alone_and_its_own_scans_readable(tmp_path, street):

@@ -122,3 +122,10 @@ def test_selections():
 def test_the_data_package_and_the_command_line_start_without_jax():
     code = "import sys, lidarverse_jax.cli, lidarverse_data.readers; sys.exit('jax' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def test_a_sensor_file_may_spell_its_numbers_freely(tmp_path):
+    (tmp_path / "own.json").write_text(
+        '{"elevation_deg": [1, "-2.5"], "columns": 256.0, "beam_origin_z_m": null}', "utf-8-sig"
+    )
+    assert load_sensor(tmp_path / "own.json") == Sensor("custom", (1.0, -2.5), 256)

@@ -48,7 +48,7 @@ def annotated_clip():
 @pytest.mark.parametrize("case", SETTINGS["cases"])
 def test_rolling_cache(case):
     config, offsets = config_of(case), IO[f"{case}/offsets"]
-    update = jax.jit(voxel_cache.update, static_argnums=(1, 2))
+    update, clear = (jax.jit(f, static_argnums=(1, 2)) for f in (voxel_cache.update, voxel_cache.clear_free_space))
     render = jax.jit(lambda cache, sweeps: finish(voxel_cache.render(cache, config, SENSOR, sweeps, clip_to_fan=False)))
     length = np.diff(IO["blocks"]).max()
     cache = VoxelCache.empty(config, SENSOR, CAPACITY, length)
@@ -59,7 +59,10 @@ def test_rolling_cache(case):
         same_images(render(cache, sweeps)[valid], IO[f"{case}/rendered"][start:stop])
         if stop > len(IO["scans"]):
             break
-        cache = update(cache, config, SENSOR, sweeps, metres(IO["scans"][frames]), valid)
+        range_m, last_sweep = metres(IO["scans"][frames]), jax.tree.map(lambda pose: pose[-1], sweeps)
+        cleared = clear(cache, config, SENSOR, last_sweep, range_m[-1], True).observations
+        assert np.count_nonzero(cache.observations - cleared) == IO[f"{case}/num_removed"][number]
+        cache = update(cache, config, SENSOR, sweeps, range_m, valid)
 
         held, rows = jax.device_get(cache), slice(offsets[number], offsets[number + 1])
         live = np.flatnonzero(held.observations)

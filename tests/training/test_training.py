@@ -10,6 +10,7 @@ import pytest
 import lidarverse_jax as lv
 from helpers import files_in
 from lidarverse_jax import sharding
+from lidarverse_jax.evaluation.scores import range_images
 from lidarverse_jax.models import codec
 from lidarverse_jax.models.dit import Conditions
 from lidarverse_jax.objectives.flow import Flow, LatentClips
@@ -116,6 +117,21 @@ def test_the_true_velocity_has_no_loss_and_known_frames_do_not_count(objective):
             Oracle(offset=offset)(DEBUG.model, optax.sgd(1)).updates[0].loss({"dit": None}, clips, jax.random.key(1))
         )
         assert loss == pytest.approx(offset**2, abs=1e-5)
+
+
+def test_the_pixel_error_weighs_returns_in_the_layout(mini):
+    range_m = range_images(lv.procedural_drive(3, 1))[None]
+    latents, _ = jax.jit(codec.encode, static_argnums=0)(mini.config, mini.networks["tokenizer"], range_m, None)
+
+    @jax.jit
+    def error(true_m, in_layout):
+        clips = LatentClips(latents, None, true_m, in_layout & (true_m > 0))
+        return Flow(layout_weight=10.0).pixel_error(mini.config, mini.networks["tokenizer"], latents, clips).sum()
+
+    nearer_m = np.where(range_m > 5, range_m / 2, range_m)
+    assert error(range_m, False) < 0.03
+    assert error(nearer_m, False) == pytest.approx(2 * np.log(2) / np.log(40) * (range_m > 5).mean(), rel=0.1)
+    assert error(nearer_m, True) == pytest.approx(10 * error(nearer_m, False), rel=0.02)
 
 
 def toy(loss):
