@@ -131,7 +131,7 @@ def test_the_pixel_error_weighs_returns_in_the_layout(mini):
     nearer_m = np.where(range_m > 5, range_m / 2, range_m)
     assert error(range_m, False) < 0.03
     assert error(nearer_m, False) == pytest.approx(2 * np.log(2) / np.log(40) * (range_m > 5).mean(), rel=0.1)
-    assert error(nearer_m, True) == pytest.approx(10 * error(nearer_m, False), rel=0.02)
+    assert error(nearer_m, True) == pytest.approx(10 * float(error(nearer_m, False)), rel=0.02)
 
 
 def toy(loss):
