@@ -4,6 +4,7 @@ A range image holds metres along each ray, and 0 where there is no return.
 """
 
 import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -112,15 +113,24 @@ def look_up(sensor: Sensor, point_m: Float[Array, "*n 3"]) -> Pixel:
     return Pixel(row, column, xp.sqrt(flat_m2 + height_m * height_m), in_fan, seen_m)
 
 
-def project(sensor: Sensor, sweep: Sweep, world_m: Float[Array, "*n 3"]) -> Pixel:
-    """The pixels in which one sweep sees world points."""
-    start_m = transform(invert(sweep.world_from_start), world_m)
-    pixel = look_up(sensor, start_m)
-    if sweep.end_from_start is not None:  # a point's column sets its time, and its time moves it
-        for _ in range(_SHUTTER_ITERATIONS):
-            fraction = pixel.column.astype(start_m.dtype) / (sensor.columns - 1)
-            pixel = look_up(sensor, transform_partly(sweep.end_from_start, fraction, start_m))
-    return pixel
+def _loop(start: int, stop: int, body: Callable[[int, Array], Array], carry: Array) -> Array:
+    return functools.reduce(lambda value, turn: body(turn, value), range(start, stop), carry)
+
+
+def project(sensor: Sensor, sweep: Sweep, world_m: Float[Array, "*n 3"], loop: Callable[..., Array] = _loop) -> Pixel:
+    """The pixels in which one sweep sees world points.
+
+    Under `jit`, pass `jax.lax.fori_loop` as `loop`: unrolled, XLA recomputes each turn within the later ones.
+    """
+    start_m, motion = transform(invert(sweep.world_from_start), world_m), sweep.end_from_start
+    if motion is None:
+        return look_up(sensor, start_m)
+
+    def when_fired(column: Int[Array, "*n"]) -> Pixel:  # a point's column sets its time, and its time moves it
+        return look_up(sensor, transform_partly(motion, column.astype(start_m.dtype) / (sensor.columns - 1), start_m))
+
+    first = namespace(start_m).zeros(start_m.shape[:-1], "int32")
+    return when_fired(loop(0, _SHUTTER_ITERATIONS, lambda _, column: when_fired(column).column, first))
 
 
 def in_range(sensor: Sensor, range_m: Float[Array, "*n"]) -> Bool[Array, "*n"]:

@@ -118,7 +118,7 @@ def clear_free_space(
 
     def test_chunk(chunk: Array, live: Array, counts: tuple[Array, Array]) -> tuple[Array, Array]:
         point_m, observations, misses = (_chunk(array, chunk) for array in (cache.point_m, *counts))
-        pixel = project(sensor, sweep, point_m)
+        pixel = project(sensor, sweep, point_m, jax.lax.fori_loop)
         ray = jnp.asarray(sensor.rays)[pixel.row, pixel.column]
         along_m = dot(pixel.from_origin_m, ray)
         off_beam_m = pixel.from_origin_m - along_m[:, None] * ray

@@ -32,7 +32,7 @@ def draw_points(
     clip_to_fan: bool,
 ) -> Canvas:
     """The nearest point wins each pixel. Unless `clip_to_fan`, points outside the fan land in the outermost row."""
-    pixel = project(sensor, jax.tree.map(lambda pose: pose[:, None], sweeps), world_m)
+    pixel = project(sensor, jax.tree.map(lambda pose: pose[:, None], sweeps), world_m, jax.lax.fori_loop)
     drawn = valid & in_range(sensor, pixel.range_m) & (pixel.in_fan | (not clip_to_fan))
     index = (jnp.arange(len(canvas))[:, None] * sensor.rows + pixel.row) * sensor.columns + pixel.column
     flat = canvas.ravel().at[index.ravel()].min(jnp.where(drawn, pixel.range_m, jnp.inf).ravel())
