@@ -131,7 +131,7 @@ class Sensor:
                 values[name] = np.asarray(value, np.float32).tobytes()
             elif name not in ("name", "source") and value is not None:
                 values[name] = tuple(map(float, value)) if isinstance(value, list | tuple) else float(value)
-        if values.get("columns", 0.5).is_integer():
+        if "columns" in values and values["columns"].is_integer():
             values["columns"] = int(values["columns"])
         return cls(**values)
 

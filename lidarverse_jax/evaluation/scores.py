@@ -54,9 +54,7 @@ def cars_placed(model: Model, scenes: Iterable[Drive]) -> Scores:
     """The share of true car pixels that generation from map and boxes puts within 1 m. No return is a miss."""
     hits = []
     for seed, scene in enumerate(scenes):
-        true_m, made_m = (
-            range_images(scene),
-            range_images(tasks.generation(model, scene, scene.frames, seed, None).run()),
-        )
+        true_m = range_images(scene)
+        made_m = range_images(tasks.generation(model, scene, scene.frames, seed, None).run())
         hits.append(((made_m > 0) & (np.abs(made_m - true_m) <= 1))[_on_cars(scene, true_m)])
     return {"within_1_m": float(np.concatenate(hits).mean()), "pixels": sum(map(len, hits))}

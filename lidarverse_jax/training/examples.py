@@ -26,7 +26,7 @@ def _street_clip(config: ModelConfig, frames: int, key: Array) -> tuple[scanner.
     return clip, config.draw_layout(clip.scans.sweeps, clip.map, clip.scans.boxes)
 
 
-def _field_of_view(sensor: Sensor, share: float | Array, key: Array) -> Bool[Array, "h w"]:
+def _field_of_view(sensor: Sensor, share: float, key: Array) -> Bool[Array, "h w"]:
     """What a real rig might see: at times a narrower fan, and at times blind spots where its vehicle is in the way."""
     fan_key, spot_key = jax.random.split(key)
     top, bottom, shadowed, high, low = jax.random.uniform(fan_key, (5,))
