@@ -13,6 +13,7 @@ __all__ = [
     "Scan",
     "Sensor",
     "Simulator",
+    "Streams",
     "forecast",
     "generate",
     "import_model",
@@ -22,6 +23,7 @@ __all__ = [
     "read_drive",
     "read_poses",
     "resimulate",
+    "use_compilation_cache",
     "write_drive",
 ]
 

@@ -14,9 +14,11 @@ from lidarverse_data.sensor import Sensor as Sensor
 from lidarverse_data.sensor import load_sensor as load_sensor
 from lidarverse_data.tables import read_poses as read_poses
 from lidarverse_data.trajectory import Poses
+from lidarverse_jax.compiling import use_compilation_cache as use_compilation_cache
 from lidarverse_jax.simulation import tasks
-from lidarverse_jax.simulation.simulator import Controls as Controls
+from lidarverse_jax.simulation.course import Controls as Controls
 from lidarverse_jax.simulation.simulator import Simulator as Simulator
+from lidarverse_jax.simulation.streams import Streams as Streams
 from lidarverse_jax.streets.drives import procedural_drive as procedural_drive
 from lidarverse_jax.viz.preview import write_with_preview
 from lidarverse_jax.weights.loading import import_model as import_model
@@ -35,7 +37,7 @@ def generate(
     guidance: float | None = None,
 ) -> Drive:
     """A new world along a scene's map, boxes and path. The default scene is the procedural street of `seed`."""
-    return tasks.generation(model.with_sampler(steps=steps, guidance=guidance), scene, frames, seed, sensor).run()
+    return tasks.generation(model.with_options(steps=steps, guidance=guidance), scene, frames, seed, sensor).run()
 
 
 def forecast(
@@ -54,7 +56,7 @@ def forecast(
 
     It reads no other scan and no future box.
     """
-    model = model.with_sampler(steps=steps, guidance=guidance)
+    model = model.with_options(steps=steps, guidance=guidance)
     return tasks.forecasting(model, drive, observed, frames, poses, seed, sensor).run()
 
 
@@ -72,7 +74,7 @@ def resimulate(
     guidance: float | None = None,
 ) -> Drive:
     """The recorded scene from another path or sensor. It uses the boxes, and reads no scan but the observed ones."""
-    model = model.with_sampler(steps=steps, guidance=guidance)
+    model = model.with_options(steps=steps, guidance=guidance)
     return tasks.resimulation(model, drive, observed, frames, poses, shift_left_m, seed, sensor).run()
 
 

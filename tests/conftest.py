@@ -1,3 +1,4 @@
+import contextlib
 import os
 import sys
 from pathlib import Path
@@ -5,6 +6,20 @@ from pathlib import Path
 import pytest
 
 os.environ["HF_HUB_OFFLINE"] = "1"  # no test may reach the network
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_cache_folder(tmp_path_factory):
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(params=["this device", "accelerator"])
+def each_form_of_loop(request):
+    """Runs a test again with the fixed, masked form that an accelerator's loops take."""
+    from lidarverse_kernels import devices
+
+    with devices.offline_tpu() if request.param == "accelerator" else contextlib.nullcontext():
+        yield
 
 
 @pytest.fixture(scope="session")

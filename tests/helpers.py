@@ -1,4 +1,27 @@
+import contextlib
+
+import jax
 import numpy as np
+
+
+@contextlib.contextmanager
+def compilations():
+    """A list of what JAX traces or compiles meanwhile."""
+    heard = []
+
+    def listen(event, *_, **details):
+        heard.extend([details] * ("/compile/" in event))
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        yield heard
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)
+
+
+def stored_voxels(cache):
+    voxels = jax.device_get(cache.store.voxels)
+    return jax.tree.map(lambda field: field[voxels.observations > 0], voxels)
 
 
 def scan_bytes(drive):

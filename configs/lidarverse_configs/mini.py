@@ -4,6 +4,8 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
+_SINK_GAP = 200  # frames
+
 
 def _muon(learning_rate: float, decay_share: float) -> dict[str, Any]:
     return {
@@ -60,6 +62,7 @@ def get_config() -> ConfigDict:
             "dtype": "float32",
             "remat": False,
         },
+        "conventions": {"sink_distance": _SINK_GAP},
         # The newest scan is drawn whole, so the very first block after it follows the commanded motion.
         "cache": {"voxel_m": 0.25, "misses_to_remove": 1, "include_latest": True},
     }
@@ -97,7 +100,7 @@ def get_config() -> ConfigDict:
         },
         "causal": {
             "objective": _flow(
-                "teacher_forcing:TeacherForcing", sampler={"steps": 4, "frames": 5}, history="block", sink_gap=200
+                "teacher_forcing:TeacherForcing", sampler={"steps": 4, "frames": 5}, history="block", sink_gap=_SINK_GAP
             ),
             "examples": _clips(9, known_frames=(1, 1, 2, 3, 4, 5, 6, 7)),
             "reuse": {"pool_batches": 200, "passes": 4},

@@ -14,7 +14,7 @@ _BEAM_WIDTH_DEG = 0.03  # nine points in ten lie this close to a beam of the rig
 
 def _misfit_deg(sensor: Sensor, points_m: Float[np.ndarray, "n 3"]) -> float:
     pixel = look_up(sensor, points_m)
-    elevation_rad = np.arcsin(np.clip(pixel.from_origin_m[:, 2] / pixel.range_m, -1, 1))
+    elevation_rad = np.arcsin(np.clip(pixel.from_origin_m[2] / pixel.range_m, -1, 1))
     return float(np.rad2deg(np.quantile(np.abs(elevation_rad - sensor.elevation_rad[pixel.row]), 0.9)))
 
 

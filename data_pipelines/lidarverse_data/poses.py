@@ -3,6 +3,9 @@
 Products are spelt out as sums: a matrix product would run at reduced precision on a GPU or TPU.
 """
 
+import functools
+import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from jaxtyping import Float
@@ -10,6 +13,7 @@ from jaxtyping import Float
 Array: TypeAlias = Any  # of NumPy or JAX
 Pose: TypeAlias = Float[Array, "*#batch 4 4"]
 Vector: TypeAlias = Float[Array, "*#batch 3"]
+Components: TypeAlias = tuple[Array, Array, Array]  # x, y and z apart, which is how XLA vectorises them on a CPU
 
 
 def namespace(*arrays: Array) -> Any:
@@ -18,22 +22,26 @@ def namespace(*arrays: Array) -> Any:
     return next((xp for xp in spaces if xp.__name__ != "numpy"), spaces[0])
 
 
-def components(vector: Vector) -> tuple[Array, Array, Array]:
-    return vector[..., 0], vector[..., 1], vector[..., 2]
+def components(vector: Vector | Components) -> Components:
+    return vector if isinstance(vector, tuple) else (vector[..., 0], vector[..., 1], vector[..., 2])
 
 
-def dot(a: Vector, b: Vector) -> Float[Array, "..."]:
-    return a[..., 0] * b[..., 0] + a[..., 1] * b[..., 1] + a[..., 2] * b[..., 2]
+def _formed_like(given: Vector | Components, parts: Sequence[Array]) -> Any:
+    return tuple(parts) if isinstance(given, tuple) else namespace(*parts).stack(parts, axis=-1)
 
 
-def rotate(b_from_a: Pose, vector_a: Vector) -> Vector:
-    xp = namespace(b_from_a, vector_a)
-    return xp.stack([dot(b_from_a[..., i, :3], vector_a) for i in range(3)], axis=-1)
+def dot(a: Vector | Components, b: Vector | Components) -> Float[Array, "..."]:
+    (ax, ay, az), (bx, by, bz) = components(a), components(b)
+    return ax * bx + ay * by + az * bz
 
 
-def transform(b_from_a: Pose, point_a: Vector) -> Vector:
-    xp = namespace(b_from_a, point_a)
-    return xp.stack([dot(b_from_a[..., i, :3], point_a) + b_from_a[..., i, 3] for i in range(3)], axis=-1)
+def rotate(b_from_a: Pose, vector_a: Vector | Components) -> Any:
+    """Like the transforms below, it returns components if it is given them."""
+    return _formed_like(vector_a, [dot(b_from_a[..., i, :3], vector_a) for i in range(3)])
+
+
+def transform(b_from_a: Pose, point_a: Vector | Components) -> Any:
+    return _formed_like(point_a, [dot(b_from_a[..., i, :3], point_a) + b_from_a[..., i, 3] for i in range(3)])
 
 
 def compose(c_from_b: Pose, b_from_a: Pose) -> Pose:
@@ -65,9 +73,23 @@ def from_euler(position_m: Vector, yaw_rad: Array, pitch_rad: Array = 0.0, roll_
     return rigid(xp.stack([xp.stack(row, axis=-1) for row in rows], axis=-2), position_m)
 
 
-def transform_partly(motion: Pose, fraction: Float[Array, "..."], point: Vector) -> Vector:
+def polynomial(coefficients: Sequence[float], x: Array) -> Array:
+    """From the highest power down."""
+    return functools.reduce(lambda total, term: total * x + term, coefficients)
+
+
+def _sine_cosine(angle: Array) -> tuple[Array, Array]:
+    """Within a quarter turn, series are exact in float32, and on a CPU several times as fast as XLA's functions."""
+    xp = namespace(angle)
+    if angle.dtype != xp.float32:
+        return xp.sin(angle), xp.cos(angle)
+    sine, cosine = ([(-1) ** (n // 2) / math.factorial(n) for n in range(top, -1, -2)] for top in (11, 12))
+    return angle * polynomial(sine, angle * angle), polynomial(cosine, angle * angle)
+
+
+def transform_partly(motion: Pose, fraction: Float[Array, "..."], point: Vector | Components) -> Any:
     """Apply a fraction of a motion: that share of its rotation angle, then that share of its translation."""
-    xp = namespace(motion, point)
+    xp = namespace(motion, fraction)
     skew = [(motion[..., j, i] - motion[..., i, j]) / 2 for i, j in ((1, 2), (2, 0), (0, 1))]
     sine = xp.sqrt(sum(part * part for part in skew))
     cosine = (motion[..., 0, 0] + motion[..., 1, 1] + motion[..., 2, 2] - 1) / 2
@@ -78,11 +100,11 @@ def transform_partly(motion: Pose, fraction: Float[Array, "..."], point: Vector)
         return [axis[i] * v[j] - axis[j] * v[i] for i, j in ((1, 2), (2, 0), (0, 1))]
 
     # Rodrigues' formula in half angles, where 1 - cos does not cancel.
-    s, c, p = xp.sin(half_angle), xp.cos(half_angle), components(point)
+    (s, c), p = _sine_cosine(half_angle), components(point)
     once = turned(p)
     twice = turned(once)
     moved = [p[i] + 2 * s * (c * once[i] + s * twice[i]) + fraction * motion[..., i, 3] for i in range(3)]
-    return xp.stack(moved, axis=-1)
+    return _formed_like(point, moved)
 
 
 def part_of(motion: Pose, fraction: Float[Array, "..."] | float) -> Pose:

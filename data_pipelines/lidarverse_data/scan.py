@@ -1,6 +1,7 @@
 """One sweep as points, and its way to a range image and back."""
 
 import dataclasses
+import functools
 from typing import Self
 
 import numpy as np
@@ -8,6 +9,13 @@ from jaxtyping import Bool, Float, Int
 
 from lidarverse_data.geometry import in_range, look_up, to_points
 from lidarverse_data.sensor import Sensor
+
+
+@functools.lru_cache(maxsize=8)
+def _pixel_tables(sensor: Sensor) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Each pixel's row, column and time."""
+    row, column = np.indices(sensor.shape, np.int16)
+    return row, column, (column / ((sensor.columns - 1) * sensor.rate_hz)).astype(np.float32)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -59,7 +67,7 @@ class Scan:
 
     @classmethod
     def from_range_image(cls, sensor: Sensor, range_m: Float[np.ndarray, "h w"], *, measured: bool) -> Self:
-        row, column = np.nonzero(range_m > 0)
-        time_s = (column / ((sensor.columns - 1) * sensor.rate_hz)).astype(np.float32)
-        points_m = to_points(sensor, range_m)[row, column].astype(np.float32)
-        return cls(points_m, None, row.astype(np.int16), column.astype(np.int16), time_s, np.full(len(row), measured))
+        pixel = np.flatnonzero(range_m > 0)
+        row, column, time_s = (table.take(pixel) for table in _pixel_tables(sensor))
+        points_m = to_points(sensor, range_m).reshape(-1, 3).take(pixel, axis=0).astype(np.float32, copy=False)
+        return cls(points_m, None, row, column, time_s, np.full(len(pixel), measured))

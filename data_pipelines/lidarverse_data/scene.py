@@ -1,6 +1,7 @@
 """What is known of a street besides its scans: tracked boxes and a vector map, in the world frame."""
 
 import dataclasses
+import functools
 from typing import Any, Self
 
 import numpy as np
@@ -65,9 +66,24 @@ class Map:
             if np.shape(line_m)[1:] != (3,) or not np.isfinite(line_m).all():
                 raise InputError(f"Map line {number} has shape {np.shape(line_m)}; expected rows of finite x, y, z.")
 
-    def segments(self) -> Float[np.ndarray, "s 2 3"]:
+    @functools.cached_property
+    def _segments_m(self) -> Float[np.ndarray, "s 2 3"]:
         pairs = [np.stack([line_m[:-1], line_m[1:]], axis=1) for line_m in self.lines_m]
         return np.concatenate([np.zeros((0, 2, 3)), *pairs])
+
+    @functools.cached_property
+    def _bounds_m(self) -> Float[np.ndarray, "2 3 s"]:
+        return np.array([self._segments_m.min(axis=1).T, self._segments_m.max(axis=1).T], order="C")
+
+    def segments(self) -> Float[np.ndarray, "s 2 3"]:
+        return self._segments_m
+
+    def segments_near(self, places_m: Float[np.ndarray, "n 3"], reach_m: float) -> Float[np.ndarray, "s 2 3"]:
+        """The straight pieces that may lie within reach of the box around some places."""
+        (low_m, high_m), least_m, most_m = self._bounds_m, places_m.min(axis=0)[:, None], places_m.max(axis=0)[:, None]
+        (some,) = np.nonzero((low_m[0] <= most_m[0] + reach_m) & (high_m[0] >= least_m[0] - reach_m))
+        gap_m = np.maximum(np.maximum(low_m[:, some] - most_m, least_m - high_m[:, some]), 0)
+        return self._segments_m[some[np.linalg.norm(gap_m, axis=0) <= reach_m]]
 
     def to_json(self) -> list[dict[str, Any]]:
         return [{"kind": kind, "points_m": line.tolist()} for kind, line in zip(self.kinds, self.lines_m, strict=True)]

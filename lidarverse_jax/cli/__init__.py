@@ -5,7 +5,7 @@ import sys
 import typer
 
 from lidarverse_data.errors import InputError
-from lidarverse_jax.cli import drives, models, simulate
+from lidarverse_jax.cli import bench, drives, models, simulate
 
 app = typer.Typer(
     help="Generate, forecast and resimulate LiDAR scans with the LidarVerse world model.",
@@ -25,6 +25,7 @@ for verb in (
 ):
     app.command()(verb)
 app.command("import")(models.import_)
+app.add_typer(bench.app, name="bench")
 
 
 def main() -> None:

@@ -12,7 +12,7 @@ from lidarverse_jax.cli import options, output
 def inspect(
     path: options.DrivePath,
     drive: options.DriveName = None,
-    as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
+    as_json: options.Json = False,
 ) -> None:
     """Show what a drive holds."""
     from lidarverse_data.readers import read_drive

@@ -15,8 +15,7 @@ def import_(
     overwrite: options.Overwrite = False,
 ) -> None:
     """Convert the authors' checkpoints to a model package."""
-    with output.progress() as bars:
-        bars.add_task("import", total=None)
+    with output.waiting("import"):
         lv.import_model(source, out, overwrite=overwrite)
     print(f"Wrote a model package to {out}")
 

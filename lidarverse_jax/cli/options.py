@@ -25,3 +25,9 @@ SensorName = Annotated[
 Steps = Annotated[int | None, Option(help="Denoising steps, if not the model's own.")]
 Guidance = Annotated[float | None, Option(help="Guidance on the map or, without one, on the geometry; 1 is none.")]
 NoFuse = Annotated[bool, Option("--no-fuse", help="Write the model's scans alone, with no measured points mixed in.")]
+KvFrames = Annotated[int | None, Option(help="How many frames the DiT attends back to, if not the model's own number.")]
+Precision = Annotated[
+    Literal["default", "float32", "float8"] | None,
+    Option(help="float8 is faster on an H100, and less exact; float32 is the reverse."),
+]
+Json = Annotated[bool, Option("--json", help="Print one JSON object.")]

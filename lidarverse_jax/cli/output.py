@@ -1,12 +1,15 @@
-"""Progress on standard error, and output folders."""
+"""Progress on standard error, tables, and output folders."""
 
+import contextlib
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn, TimeRemainingColumn
+from rich.table import Table
+from rich.text import Text
 
 if TYPE_CHECKING:
     from lidarverse_data.clouds import CloudFormat
@@ -20,6 +23,22 @@ def progress() -> Progress:
     columns = label, BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), TimeRemainingColumn()
     console = Console(stderr=True)
     return Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
+
+
+@contextlib.contextmanager
+def waiting(label: str) -> Iterator[None]:
+    with progress() as bars:
+        bars.add_task(label, total=None)
+        yield
+
+
+def table(title: str, rows: Mapping[str, Mapping[str, Any]]) -> None:
+    """One column for each row of results, since there are many figures and few rows."""
+    shown = Table("", *rows, title=title, box=None)
+    for figure in dict.fromkeys(name for row in rows.values() for name in row):
+        values = (row.get(figure, "") for row in rows.values())
+        shown.add_row(figure, *(Text(f"{v:.4g}" if isinstance(v, float) else str(v)) for v in values))
+    Console().print(shown)
 
 
 def write(drive: "Drive", scans: Iterable["Scan"], out: Path, cloud_format: "CloudFormat", overwrite: bool) -> None:

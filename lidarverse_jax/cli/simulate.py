@@ -1,7 +1,7 @@
 """The verbs that run a model."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
@@ -9,6 +9,11 @@ import lidarverse_jax as lv
 from lidarverse_jax.cli import options, output
 
 _DEMO_STREET = 7
+
+
+def _load(model: str, **settings: Any) -> Any:
+    lv.use_compilation_cache()
+    return lv.load(model).with_options(**settings)
 
 
 def generate(
@@ -20,6 +25,8 @@ def generate(
     sensor: options.SensorName = None,
     steps: options.Steps = None,
     guidance: options.Guidance = None,
+    kv_frames: options.KvFrames = None,
+    precision: options.Precision = None,
     cloud_format: options.Format = "bin",
     no_fuse: options.NoFuse = False,
     drive: options.DriveName = None,
@@ -29,7 +36,8 @@ def generate(
     from lidarverse_jax.simulation.tasks import generation
 
     given = lv.read_drive(scene, drive) if scene else None
-    rollout = generation(lv.load(model).with_sampler(steps=steps, guidance=guidance), given, frames, seed, sensor)
+    loaded = _load(model, steps=steps, guidance=guidance, kv_frames=kv_frames, precision=precision)
+    rollout = generation(loaded, given, frames, seed, sensor)
     output.write(rollout.plan, rollout.scans(), out, cloud_format, overwrite)
 
 
@@ -44,6 +52,8 @@ def forecast(
     sensor: options.SensorName = None,
     steps: options.Steps = None,
     guidance: options.Guidance = None,
+    kv_frames: options.KvFrames = None,
+    precision: options.Precision = None,
     cloud_format: options.Format = "bin",
     no_fuse: options.NoFuse = False,
     drive: options.DriveName = None,
@@ -53,7 +63,7 @@ def forecast(
     from lidarverse_jax.simulation.tasks import forecasting
 
     log, route = lv.read_drive(path, drive), lv.read_poses(poses) if poses else None
-    loaded = lv.load(model).with_sampler(steps=steps, guidance=guidance)
+    loaded = _load(model, steps=steps, guidance=guidance, kv_frames=kv_frames, precision=precision)
     rollout = forecasting(loaded, log, observed, frames, route, seed, sensor)
     output.write(rollout.plan, rollout.scans(), out, cloud_format, overwrite)
 
@@ -70,6 +80,8 @@ def resimulate(
     sensor: options.SensorName = None,
     steps: options.Steps = None,
     guidance: options.Guidance = None,
+    kv_frames: options.KvFrames = None,
+    precision: options.Precision = None,
     cloud_format: options.Format = "bin",
     no_fuse: options.NoFuse = False,
     drive: options.DriveName = None,
@@ -79,7 +91,7 @@ def resimulate(
     from lidarverse_jax.simulation.tasks import resimulation
 
     log, route = lv.read_drive(path, drive), lv.read_poses(poses) if poses else None
-    loaded = lv.load(model).with_sampler(steps=steps, guidance=guidance)
+    loaded = _load(model, steps=steps, guidance=guidance, kv_frames=kv_frames, precision=precision)
     rollout = resimulation(loaded, log, observed, frames, route, shift_left, seed, sensor)
     output.write(rollout.plan, rollout.scans(), out, cloud_format, overwrite)
 
@@ -89,7 +101,7 @@ def demo(out: options.Out = Path("demo"), seed: options.Seed = 0, overwrite: opt
     from lidarverse_data.writer import check_target
     from lidarverse_jax.simulation import tasks
 
-    model, street = lv.load("mini"), lv.procedural_drive(_DEMO_STREET, 41)
+    model, street = _load("mini"), lv.procedural_drive(_DEMO_STREET, 41)
     rollouts = {
         "generate": tasks.generation(model, street, "0:41", seed, None),
         "forecast": tasks.forecasting(model, street, "0:9", "9:29", None, seed, None),

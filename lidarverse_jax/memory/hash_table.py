@@ -1,99 +1,75 @@
-"""A hash table from voxel keys to entry numbers, filled by many keys at once with no sorting.
-
-Entries are numbered densely in the order of arrival, and a sparse index with double hashing points at them. Values
-live in the caller's arrays, under the entry number.
-"""
+"""A hash table over one batch of voxel keys, filled all at once with no sorting."""
 
 from typing import NamedTuple, Self
 
-import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Int
+from jaxtyping import Array, Bool, Int, UInt32
 
-from lidarverse_jax.rendering.loops import append_positions, batch_max
+from lidarverse_jax.rendering.loops import take, while_pending
 
-Keys = Int[Array, "n 3"]
+Keys = tuple[UInt32[Array, "*n"], UInt32[Array, "*n"]]
 
-_SLOTS_PER_ENTRY = 4  # a batch waits for its longest probe, so the index stays sparse
+# A batch waits for its longest probe, so the table is sparse. Even if all keys differ, only one in 10^14 then finds
+# no slot in this many attempts.
+_SLOTS_PER_KEY = 8
+_ATTEMPTS = 14
 
 
 def power_of_two(at_least: int) -> int:
     return 1 << max(at_least - 1, 0).bit_length()
 
 
-def _slot(keys: Keys, attempt: Int[Array, "*#n"], slots: int) -> Int[Array, " n"]:
-    """The stride is odd and `slots` a power of two, so a key's attempts visit every slot."""
+def key_of(x: Int[Array, "*n"], y: Int[Array, "*n"], z: Int[Array, "*n"]) -> Keys:
+    """Two words that tell apart any voxels within two million of each other, scrambled to serve as hashes too."""
 
     def mix(h: Array) -> Array:
         h = (h ^ (h >> 16)) * jnp.uint32(0x85EBCA6B)
         h = (h ^ (h >> 13)) * jnp.uint32(0xC2B2AE35)
         return h ^ (h >> 16)
 
-    x, y, z = (keys[:, axis].astype(jnp.uint32) for axis in range(3))
-    first = mix(mix(mix(x) + y) + z)
-    stride = mix(first + x) | 1
-    return ((first + attempt.astype(jnp.uint32) * stride) & (slots - 1)).astype(jnp.int32)
+    low, high = (x + (z << 21)).astype(jnp.uint32), (y + (z >> 11 << 21)).astype(jnp.uint32)
+    first = mix(low + mix(high))
+    return first, mix(high + first)
 
 
-def _same(a: Keys, b: Keys) -> Bool[Array, " n"]:
-    return (a[:, 0] == b[:, 0]) & (a[:, 1] == b[:, 1]) & (a[:, 2] == b[:, 2])
+def _slot(keys: Keys, attempt: Int[Array, ""], slots: int) -> Int[Array, "*n"]:
+    return ((keys[0] + attempt.astype(jnp.uint32) * (keys[1] | 1)) & (slots - 1)).astype(jnp.int32)
 
 
-def last_with_same_key(keys: Keys, live: Bool[Array, " n"]) -> Int[Array, " n"]:
-    """For each live item, the highest index of a live item with its key; `n` for the rest."""
-    count = len(keys)
-    slots = power_of_two(2 * count)
-
-    def settle(carry: tuple[Array, Array]) -> tuple[Array, Array]:
-        # Equal keys always share a slot, so they are settled together, on the turn when one of them wins it.
-        attempt, last = carry
-        pending = live & (last == count)
-        slot = jnp.where(pending, _slot(keys, attempt, slots), 0)
-        winner = jnp.zeros(slots, jnp.int32).at[slot].max(jnp.where(pending, jnp.arange(count), 0))[slot]
-        return attempt + 1, jnp.where(pending & _same(keys, keys[winner]), winner, last)
-
-    start = jnp.int32(0), jnp.full(count, count, jnp.int32)
-    return jax.lax.while_loop(lambda carry: batch_max((live & (carry[1] == count)).any()), settle, start)[1]
+def _holds(table: Keys, item: Int[Array, "*n"], keys: Keys) -> Bool[Array, "*n"]:
+    return (take(table[0], item) == keys[0]) & (take(table[1], item) == keys[1])
 
 
 class HashTable(NamedTuple):
-    slots: Int[Array, " slots"]  # an entry number, or -1
-    keys: Int[Array, "capacity 3"]
-    size: Int[Array, ""]
+    """Maps a key to the last item that has it. The number of items stands for none."""
+
+    slots: Int[Array, " slots"]  # an item, or -1
+    keys: Keys
 
     @classmethod
-    def empty(cls, capacity: int) -> Self:
-        index = jnp.full(power_of_two(_SLOTS_PER_ENTRY * capacity), -1, jnp.int32)
-        return cls(index, jnp.zeros((capacity, 3), jnp.int32), jnp.zeros((), jnp.int32))
+    def build(cls, keys: Keys, live: Bool[Array, " items"]) -> tuple[Self, Int[Array, " items"]]:
+        """The table of the live items, and what `find` gives for each of them."""
+        count, size = len(live), power_of_two(_SLOTS_PER_KEY * len(live))
 
-    @property
-    def capacity(self) -> int:
-        return self.keys.shape[-2]
+        def claim(attempt: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+            # Equal keys always try the same slot, so they are settled together, on the turn when the last wins it.
+            slots, last = carry
+            slot = jnp.where(last < 0, _slot(keys, attempt, size), 0)
+            free = slots.at[jnp.where((last < 0) & (take(slots, slot) < 0), slot, size)]
+            slots = free.max(jnp.arange(count), mode="drop", wrap_negative_indices=False)
+            winner = take(slots, slot)
+            return slots, jnp.where((last < 0) & _holds(keys, winner, keys), winner, last)
 
-    def find(self, keys: Keys, live: Bool[Array, " n"]) -> Int[Array, " n"]:
-        """Each live key's entry number; `capacity` for a key that is absent or not live."""
+        start = jnp.full(size, -1, jnp.int32), jnp.where(live, -1, jnp.int32(count))
+        slots, last = while_pending(lambda carry: carry[1].min() < 0, claim, start, at_most=_ATTEMPTS)
+        return cls(slots, keys), jnp.where(last < 0, count, last)
 
-        def probe(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-            attempt, pending, found = carry
-            entry = self.slots[jnp.where(pending, _slot(keys, attempt, len(self.slots)), 0)]
-            pending &= entry >= 0
-            match = pending & _same(keys, self.keys[jnp.maximum(entry, 0)])
-            return attempt + 1, pending & ~match, jnp.where(match, entry, found)
+    def find(self, keys: Keys, live: Bool[Array, "*n"]) -> Int[Array, "*n"]:
+        def probe(attempt: Array, found: Array) -> Array:
+            item = take(self.slots, jnp.where(found < 0, _slot(keys, attempt, len(self.slots)), 0))
+            answer = jnp.where(item < 0, absent, jnp.where(_holds(self.keys, item, keys), item, -1))
+            return jnp.where(found < 0, answer, found)
 
-        start = jnp.int32(0), live, jnp.full(len(keys), self.capacity, jnp.int32)
-        return jax.lax.while_loop(lambda carry: batch_max(carry[1].any()), probe, start)[2]
-
-    def add(self, keys: Keys, new: Bool[Array, " n"]) -> tuple[Self, Int[Array, " n"]]:
-        """Add distinct, absent keys. Also returns their entry numbers, with `capacity` for those that do not fit."""
-        entry, slots = append_positions(self.size, new, self.capacity), len(self.slots)
-        fits = entry < self.capacity
-
-        def claim(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-            attempt, pending, index = carry
-            slot = jnp.where(pending, _slot(keys, attempt, slots), 0)
-            index = index.at[slot].max(jnp.where(pending & (index[slot] < 0), entry, -1))
-            return attempt + 1, pending & (index[slot] != entry), index
-
-        index = jax.lax.while_loop(lambda carry: batch_max(carry[1].any()), claim, (jnp.int32(0), fits, self.slots))[2]
-        stored = self.keys.at[entry].set(keys, mode="drop")
-        return self._replace(slots=index, keys=stored, size=self.size + fits.sum()), entry
+        absent = jnp.int32(len(self.keys[0]))
+        found = while_pending(lambda found: found.min() < 0, probe, jnp.where(live, -1, absent), at_most=_ATTEMPTS)
+        return jnp.where(found < 0, absent, found)

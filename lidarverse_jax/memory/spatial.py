@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool
+from jaxtyping import Array, Bool, Float
 
 from lidarverse_data.geometry import lift
 from lidarverse_data.poses import Sweep
@@ -43,24 +43,29 @@ class SpatialMemory:
 
     def empty(self, voxels: int, frozen_frames: int = 0, block_frames: int = 4) -> World:
         cache = VoxelCache.empty(self.cache, self.sensor, voxels, block_frames)
-        return World(cache, Actors.empty(self.sensor, frozen_frames))
+        return World(cache, Actors.empty(Actors.room(self.sensor, frozen_frames)))
 
     def remember(self, world: World, scans: Scans) -> World:
         """One update of the rolling cache."""
         moving = moving_slot(self.sensor, scans.sweeps, scans.range_m, scans.boxes) >= 0 if self.drop_moving else None
-        return self._update(world, self.cache, scans, moving)
+        return self._update(world, self.cache, scans, moving, forget=True)
 
     def freeze(self, world: World, scans: Scans, *, keep_actors: bool = True) -> World:
-        """Trust these scans at once. Points in moving boxes become actors, or are dropped."""
+        """Trust these scans at once, and for good. Points in moving boxes become actors, or are dropped."""
         slot = moving_slot(self.sensor, scans.sweeps, scans.range_m * scans.valid[:, None, None], scans.boxes)
         if keep_actors:
             world_m = lift(self.sensor, scans.sweeps, scans.range_m)
             world = world._replace(actors=world.actors.add(world_m, slot, scans.boxes))
-        return self._update(world, self.cache.frozen(), scans, slot >= 0)
+        return self._update(world, self.cache.frozen(), scans, slot >= 0, forget=False)
 
-    def _update(self, world: World, config: CacheConfig, scans: Scans, moving: Array | None) -> World:
-        voxels = voxel_cache.update(world.voxels, config, self.sensor, scans.sweeps, scans.range_m, scans.valid, moving)
+    def _update(self, world: World, config: CacheConfig, scans: Scans, moving: Array | None, *, forget: bool) -> World:
+        voxels = voxel_cache.update(
+            world.voxels, config, self.sensor, scans.sweeps, scans.range_m, scans.valid, moving, forget=forget
+        )
         return world._replace(voxels=voxels)
+
+    def move_origin(self, world: World, to_m: Float[Array, " 3"]) -> World:
+        return world._replace(voxels=voxel_cache.move_origin(world.voxels, to_m))
 
     def render(self, world: World, sweeps: Sweep, boxes: BoxSlots) -> RangeImages:
         canvas = voxel_cache.render(world.voxels, self.cache, self.sensor, sweeps, clip_to_fan=self.clip_to_fan)

@@ -1,11 +1,11 @@
 """The voxel cache: one measured point for each voxel that enough scans have hit.
 
-Confirmed voxels lie in the order of their confirmation, so a chunk of them comes from one place. Each chunk keeps its
-bounds on the ground plane, and rendering and the free-space test visit only the chunks in reach. Unconfirmed voxels,
-most of which expire at once, never enter the table.
+An update hashes only its own points. The confirmed voxels near them, and the candidates of earlier updates, look
+themselves up in that table, so the cost follows what is in reach. Most candidates expire at once and are never stored.
 """
 
 import dataclasses
+import functools
 import math
 from typing import Literal, NamedTuple, Self
 
@@ -13,12 +13,13 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from lidarverse_data.geometry import in_range, lift, project
-from lidarverse_data.poses import Sweep, dot
+from lidarverse_data.geometry import in_range, lift_components, project
+from lidarverse_data.poses import Components, Sweep, components, dot
 from lidarverse_data.sensor import Sensor
-from lidarverse_jax.memory.hash_table import HashTable, last_with_same_key
-from lidarverse_jax.rendering.loops import for_each
-from lidarverse_jax.rendering.points import CHUNK, Canvas, RangeImages, blank, draw_points, shifted
+from lidarverse_jax.memory.hash_table import HashTable, Keys, key_of
+from lidarverse_jax.memory.voxel_store import Voxels, VoxelStore, as_bounds, bounds_of, relative_to
+from lidarverse_jax.rendering.loops import Turn, for_each, take
+from lidarverse_jax.rendering.points import Canvas, RangeImages, blank, draw_points
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,71 +41,68 @@ class CacheConfig:
         return dataclasses.replace(self, min_observations=1, clear_free_space=False, include_latest=False)
 
 
+class Points(NamedTuple):
+    point_m: Components
+    observations: Int[Array, "*n"]  # 0 where there is none
+
+    @classmethod
+    def none(cls, *shape: int) -> Self:
+        x, y, z = (jnp.zeros(shape, jnp.float32) for _ in range(3))
+        return cls((x, y, z), jnp.zeros(shape, jnp.int32))
+
+
 class VoxelCache(NamedTuple):
-    table: HashTable
-    point_m: Float[Array, "capacity 3"]
-    observations: Int[Array, " capacity"]  # 0 for an unused or removed voxel
-    misses: Int[Array, " capacity"]
-    source_frame: Int[Array, " capacity"]
-    bounds_m: Float[Array, "chunks 4"]  # the least x, y, -x and -y of each chunk
-    candidate_key: Int[Array, "updates n 3"]  # the newest update last
-    candidate_observations: Int[Array, "updates n"]
-    latest_m: Float[Array, "pixels 3"]
-    latest_valid: Bool[Array, " pixels"]
+    store: VoxelStore
+    candidates: Points  # (updates, pixels of an update), the newest update last
+    latest: Points  # the newest scan, if the configuration draws it
     frames: Int[Array, ""]  # how many have been inserted
-    overflow: Int[Array, ""]  # confirmations that found the table full
+    overflow: Int[Array, ""]  # voxels that were lost for want of room, other than those far behind
 
     @classmethod
     def empty(cls, config: CacheConfig, sensor: Sensor, capacity: int, block_frames: int = 4) -> Self:
-        """A cache for updates of `block_frames` scans. The capacity is rounded up to whole chunks."""
-        chunks, pixels = -(-capacity // CHUNK), sensor.rows * sensor.columns
-        capacity, candidates = chunks * CHUNK, (config.candidate_updates, block_frames * pixels)
+        """A cache for updates of `block_frames` scans."""
+        pixels = sensor.rows * sensor.columns
         return cls(
-            table=HashTable.empty(capacity),
-            point_m=jnp.zeros((capacity, 3), jnp.float32),
-            observations=jnp.zeros(capacity, jnp.int32),
-            misses=jnp.zeros(capacity, jnp.int32),
-            source_frame=jnp.zeros(capacity, jnp.int32),
-            bounds_m=jnp.full((chunks, 4), jnp.inf, jnp.float32),
-            candidate_key=jnp.zeros((*candidates, 3), jnp.int32),
-            candidate_observations=jnp.zeros(candidates, jnp.int32),
-            latest_m=jnp.zeros((pixels, 3), jnp.float32),
-            latest_valid=jnp.zeros(pixels, bool),
+            store=VoxelStore.empty(capacity),
+            candidates=Points.none(config.candidate_updates, block_frames * pixels),
+            latest=Points.none(pixels * config.include_latest),
             frames=jnp.zeros((), jnp.int32),
             overflow=jnp.zeros((), jnp.int32),
         )
 
 
-def _as_bounds(point_m: Float[Array, "n 3"]) -> Float[Array, "n 4"]:
-    return jnp.concatenate([point_m[:, :2], -point_m[:, :2]], axis=-1)
+def _key(config: CacheConfig, point_m: Components) -> Keys:
+    return key_of(*(jnp.floor(part / config.voxel_m).astype(jnp.int32) for part in point_m))
 
 
-def _within(bounds_m: Float[Array, "n 4"], poses: Float[Array, "t 4 4"], radius_m: float) -> Bool[Array, "t n"]:
-    gap_m = jnp.maximum(bounds_m - _as_bounds(poses[:, :3, 3])[:, None], 0)
-    return (gap_m[..., 0] + gap_m[..., 2]) ** 2 + (gap_m[..., 1] + gap_m[..., 3]) ** 2 <= radius_m**2
+def move_origin(cache: VoxelCache, to_m: Float[Array, " 3"]) -> VoxelCache:
+    """The same geometry about a new origin. Move it by whole voxels, so that their grid stays where it is."""
+    candidates, latest = (p._replace(point_m=relative_to(p.point_m, to_m)) for p in (cache.candidates, cache.latest))
+    return cache._replace(store=cache.store.move_origin(to_m), candidates=candidates, latest=latest)
+
+
+def _within(point_m: Components, poses: Float[Array, "t 4 4"], radius_m: float) -> Bool[Array, "*n"]:
+    gaps_m2 = [(point_m[0] - pose[0, 3]) ** 2 + (point_m[1] - pose[1, 3]) ** 2 for pose in poses]
+    return functools.reduce(jnp.logical_or, [gap_m2 <= radius_m**2 for gap_m2 in gaps_m2])
 
 
 def chunks_in_reach(cache: VoxelCache, config: CacheConfig, poses: Float[Array, "t 4 4"]) -> Bool[Array, " chunks"]:
-    # A voxel's point may have moved within the voxel since the bounds were taken.
-    return _within(cache.bounds_m, poses, config.radius_m + 2 * config.voxel_m).any(axis=0)
-
-
-def _chunk(array: Array, chunk: Int[Array, ""]) -> Array:
-    return jax.lax.dynamic_slice_in_dim(array, chunk * CHUNK, CHUNK)
+    return cache.store.near(as_bounds(poses[:, :3, 3]), config.radius_m + 2 * config.voxel_m)
 
 
 def render(cache: VoxelCache, config: CacheConfig, sensor: Sensor, sweeps: Sweep, *, clip_to_fan: bool) -> Canvas:
     """Draw, for each sweep, the confirmed voxels within the radius of any of them."""
 
-    def draw(canvas: Canvas, point_m: Array, valid: Array) -> Canvas:
-        near = _within(_as_bounds(point_m), sweeps.world_from_start, config.radius_m).any(axis=0)
-        return draw_points(canvas, sensor, sweeps, point_m, valid & near, clip_to_fan=clip_to_fan)
+    def draw(canvas: Canvas, points: Points) -> Canvas:
+        valid = (points.observations > 0) & _within(points.point_m, sweeps.world_from_start, config.radius_m)
+        return draw_points(canvas, sensor, sweeps, points.point_m, valid, clip_to_fan=clip_to_fan)
 
-    def draw_chunk(chunk: Array, live: Array, canvas: Canvas) -> Canvas:
-        return draw(canvas, _chunk(cache.point_m, chunk), live & (_chunk(cache.observations, chunk) > 0))
+    def draw_chunks(turn: Turn, canvas: Canvas) -> Canvas:
+        voxels = jax.tree.map(turn.take, cache.store.voxels)
+        return draw(canvas, jax.tree.map(jnp.ravel, Points(voxels.point_m, voxels.observations * turn.live[:, None])))
 
-    canvas = for_each(chunks_in_reach(cache, config, sweeps.world_from_start), draw_chunk, blank(sensor, sweeps))
-    return draw(canvas, cache.latest_m, cache.latest_valid) if config.include_latest else canvas
+    canvas = for_each(chunks_in_reach(cache, config, sweeps.world_from_start), draw_chunks, blank(sensor, sweeps))
+    return draw(canvas, cache.latest) if config.include_latest else canvas
 
 
 def clear_free_space(
@@ -112,71 +110,82 @@ def clear_free_space(
 ) -> VoxelCache:
     """Count a miss against each voxel that the scan sees through, and remove those with too many."""
     pose = sweep.world_from_start[None]
-    returns_m = jnp.where(range_m > 0, range_m, jnp.inf)
-    around_m = jnp.stack([shifted(returns_m, i, j) for i in (-1, 0, 1) for j in (-1, 0, 1)], axis=-1)
+    framed_m = jnp.pad(jnp.where(range_m > 0, range_m, jnp.inf), ((1, 1), (0, 0)), "edge")
+    framed_m, stride = jnp.pad(framed_m, ((0, 0), (1, 1)), "wrap").ravel(), sensor.columns + 2
+    rays = [jnp.asarray(part.ravel()) for part in components(sensor.rays)]
     gate_m = math.sqrt(3) / 2 * config.voxel_m + 0.1
 
-    def test_chunk(chunk: Array, live: Array, counts: tuple[Array, Array]) -> tuple[Array, Array]:
-        point_m, observations, misses = (_chunk(array, chunk) for array in (cache.point_m, *counts))
-        pixel = project(sensor, sweep, point_m, jax.lax.fori_loop)
-        ray = jnp.asarray(sensor.rays)[pixel.row, pixel.column]
-        along_m = dot(pixel.from_origin_m, ray)
-        off_beam_m = pixel.from_origin_m - along_m[:, None] * ray
-        tested = live & (observations > 0) & _within(_as_bounds(point_m), pose, config.radius_m)[0]
+    def test(voxels: Voxels, _: None) -> tuple[Voxels, None]:
+        pixel = project(sensor, sweep, voxels.point_m, jax.lax.fori_loop)
+        x, y, z = (take(part, pixel.row * sensor.columns + pixel.column) for part in rays)
+        along_m = dot(pixel.from_origin_m, (x, y, z))
+        off_beam_m = tuple(part - along_m * ray for part, ray in zip(pixel.from_origin_m, (x, y, z), strict=True))
+        tested = (voxels.observations > 0) & _within(voxels.point_m, pose, config.radius_m)
         tested &= in_range(sensor, pixel.range_m) & (along_m > 0) & (dot(off_beam_m, off_beam_m) <= gate_m**2)
-        beyond_m = around_m[pixel.row, pixel.column] - pixel.range_m[:, None]
-        supported = tested & (jnp.abs(beyond_m).min(axis=-1) <= config.margin_m)
-        least_m = beyond_m.min(axis=-1)
-        misses = jnp.where(supported, 0, misses + (tested & jnp.isfinite(least_m) & (least_m > config.margin_m)))
-        observations = jnp.where(misses >= config.misses_to_remove, 0, observations)
-        put = jax.lax.dynamic_update_slice_in_dim
-        return put(counts[0], observations, chunk * CHUNK, 0), put(counts[1], misses, chunk * CHUNK, 0)
+        corner = pixel.row * stride + pixel.column
+        beyond_m = [take(framed_m, corner + i * stride + j) - pixel.range_m for i in range(3) for j in range(3)]
+        supported = functools.reduce(jnp.logical_or, [jnp.abs(each) <= config.margin_m for each in beyond_m])
+        least_m = functools.reduce(jnp.minimum, beyond_m)
+        missed = jnp.isfinite(least_m) & (least_m > config.margin_m)
+        misses = jnp.where(tested, jnp.where(supported, 0, voxels.misses + missed), voxels.misses)
+        return voxels._replace(
+            observations=voxels.observations * (misses < config.misses_to_remove), misses=misses
+        ), None
 
-    wanted = enabled & chunks_in_reach(cache, config, pose)
-    observations, misses = for_each(wanted, test_chunk, (cache.observations, cache.misses))
-    return cache._replace(observations=observations, misses=misses)
+    return cache._replace(store=cache.store.edit(enabled & chunks_in_reach(cache, config, pose), test, None)[0])
+
+
+def _refresh(
+    store: VoxelStore, config: CacheConfig, table: HashTable, hits: Voxels, near: Bool[Array, " chunks"]
+) -> tuple[VoxelStore, Bool[Array, " n"]]:
+    """Give each stored voxel that was hit its newest point. Also returns which hits were taken up so."""
+    count = len(hits.observations)
+
+    def refresh(voxels: Voxels, taken: Array) -> tuple[Voxels, Array]:
+        item = table.find(_key(config, voxels.point_m), voxels.observations > 0)
+        hit = jax.tree.map(lambda field: take(field, item), hits)
+        hit = hit._replace(observations=voxels.observations + hit.observations, misses=jnp.zeros_like(item))
+        refreshed = jax.tree.map(functools.partial(jnp.where, item < count), hit, voxels)
+        return refreshed, taken.at[item].set(True, mode="drop")
+
+    return store.edit(near, refresh, jnp.zeros(count, bool))
 
 
 def _insert(
-    cache: VoxelCache, config: CacheConfig, world_m: Float[Array, "t p 3"], hit: Bool[Array, "t p"], valid: Array
+    cache: VoxelCache,
+    config: CacheConfig,
+    point_m: Components,
+    hit: Bool[Array, " n"],
+    valid: Bool[Array, " t"],
+    poses: Float[Array, "t 4 4"],
+    forget: bool,
 ) -> VoxelCache:
-    frames, pixels = hit.shape
-    point_m, frame = world_m.reshape(-1, 3), jnp.repeat(jnp.arange(frames), pixels)
-    key = jnp.floor(point_m / config.voxel_m).astype(jnp.int32)
-    waiting = cache.candidate_observations.ravel()
+    count, waiting = len(hit), cache.candidates.observations
+    frame = jnp.repeat(jnp.arange(len(valid)), count // len(valid))
+    table, speaker = HashTable.build(_key(config, point_m), hit)  # the last point in a voxel speaks for it
+    speaks = speaker == jnp.arange(count)
+    seen = jnp.zeros((len(valid), count), bool).at[frame, speaker].set(True, mode="drop")
+    observations = sum(row.astype(jnp.int32) for row in seen) if config.unit == "frame" else speaks.astype(jnp.int32)
+    heir = table.find(_key(config, cache.candidates.point_m), waiting > 0)
+    observations = jnp.asarray(observations).at[heir].add(waiting, mode="drop")
+    source_frame = jnp.repeat(cache.frames + jnp.cumsum(valid) - 1, count // len(valid))
+    hits = Voxels(point_m, observations, jnp.zeros_like(frame), source_frame)
 
-    # Candidates go first, so the last new point in a voxel speaks for it. `heir` is negative if there is none.
-    keys = jnp.concatenate([cache.candidate_key.reshape(-1, 3), key])
-    last = last_with_same_key(keys, jnp.concatenate([waiting > 0, hit.ravel()])) - len(waiting)
-    heir, speaker = last[: len(waiting)], last[len(waiting) :]
-    speaks = speaker == jnp.arange(len(key))
-    seen = jnp.zeros((frames, len(key)), jnp.int32).at[frame, speaker].set(1, mode="drop")
-    observations = seen.sum(axis=0) if config.unit == "frame" else seen.max(axis=0)
-    observations = observations.at[jnp.where(heir < 0, len(key), heir)].add(waiting, mode="drop")
-
-    capacity = cache.table.capacity
-    entry = cache.table.find(key, speaks)
-    before = cache.observations.at[entry].get(mode="fill", fill_value=0)
-    observations += before
-    confirmed = speaks & ((before > 0) | (observations >= config.min_observations))
-    table, added = cache.table.add(key, confirmed & (entry == capacity))  # a removed voxel gets its old entry back
-    entry = jnp.where(confirmed, jnp.minimum(entry, added), capacity)
+    touched = cache.store.near(bounds_of(point_m, hit)[None], 3 * config.voxel_m)
+    store, taken = _refresh(cache.store, config, table, hits, touched)
+    confirmed = speaks & ~taken & (observations >= config.min_observations)
+    near = touched | chunks_in_reach(cache, config, poses)
+    store, lost = store.add(hits, confirmed, bounds_of(components(poses[:, :3, 3]), valid), near, forget=forget)
 
     def aged(old: Array, new: Array) -> Array:
         return jnp.where(valid.any(), jnp.concatenate([old[1:], new[None]]), old)
 
-    still_waiting = jnp.where(heir < 0, waiting, 0).reshape(cache.candidate_observations.shape)
+    unclaimed = cache.candidates._replace(observations=waiting * (heir == count))
     return cache._replace(
-        table=table,
-        point_m=cache.point_m.at[entry].set(point_m, mode="drop"),
-        observations=cache.observations.at[entry].set(observations, mode="drop"),
-        misses=cache.misses.at[entry].set(0, mode="drop"),
-        source_frame=cache.source_frame.at[entry].set(cache.frames + jnp.cumsum(valid)[frame] - 1, mode="drop"),
-        bounds_m=cache.bounds_m.at[added // CHUNK].min(_as_bounds(point_m), mode="drop"),
-        candidate_key=aged(cache.candidate_key, key),
-        candidate_observations=aged(still_waiting, jnp.where(speaks & ~confirmed, observations, 0)),
+        store=store,
+        candidates=jax.tree.map(aged, unclaimed, Points(point_m, observations * (speaks & ~taken & ~confirmed))),
         frames=cache.frames + valid.sum(),
-        overflow=cache.overflow + (confirmed & (entry == capacity)).sum(),
+        overflow=cache.overflow + lost + (hit & (speaker == count)).sum(),
     )
 
 
@@ -188,21 +197,24 @@ def update(
     range_m: RangeImages,
     valid: Bool[Array, " t"],
     moving: Bool[Array, "t h w"] | None = None,
+    *,
+    forget: bool = True,
 ) -> VoxelCache:
     """Test free space with the last valid frame, then insert the valid frames. With none, nothing changes.
 
     `moving` pixels count as having no return, except in the layer of the newest scan, where they leave no trail.
+    If `forget`, a full cache makes room by dropping the farthest voxels that are out of reach.
     """
     range_m = jnp.where(jnp.isfinite(range_m) & valid[:, None, None], range_m, 0)
     static_m = range_m if moving is None else jnp.where(moving, 0, range_m)
-    world_m = lift(sensor, sweeps, range_m).reshape(len(valid), -1, 3)
+    # As a loop, so that XLA lifts each point once and not again for each of its uses.
+    world_m = jax.lax.map(lambda frame: lift_components(sensor, *frame), (sweeps, range_m))
     last = jnp.where(valid, jnp.arange(len(valid)), 0).max()
     if config.clear_free_space:
         sweep = jax.tree.map(lambda pose: pose[last], sweeps)
         cache = clear_free_space(cache, config, sensor, sweep, static_m[last], valid.any())
     if config.include_latest:
-        cache = cache._replace(
-            latest_m=jnp.where(valid.any(), world_m[last], cache.latest_m),
-            latest_valid=jnp.where(valid.any(), range_m[last].ravel() > 0, cache.latest_valid),
-        )
-    return _insert(cache, config, world_m, static_m.reshape(len(valid), -1) > 0, valid)
+        newest = jax.tree.map(lambda x: x[last].ravel(), Points(world_m, (range_m > 0).astype(jnp.int32)))
+        cache = cache._replace(latest=jax.tree.map(functools.partial(jnp.where, valid.any()), newest, cache.latest))
+    point_m, hit = jax.tree.map(jnp.ravel, (world_m, static_m > 0))
+    return _insert(cache, config, point_m, hit, valid, sweeps.world_from_start, forget)

@@ -1,7 +1,7 @@
 """Everything about a model but its weights."""
 
 import dataclasses
-from typing import Literal
+from typing import Literal, Self, get_args
 
 from lidarverse_data.errors import InputError
 from lidarverse_data.poses import Sweep
@@ -12,8 +12,12 @@ from lidarverse_jax.models.dit import DiTConfig
 from lidarverse_jax.models.tokenizer import TokenizerConfig
 from lidarverse_jax.rendering.layout import BoxSlots, Segments, draw_layout
 from lidarverse_jax.rendering.points import RangeImages
+from lidarverse_kernels import devices
+
+Precision = Literal["default", "float32", "float8"]
 
 MAX_SAMPLER_STEPS = 1000
+MAX_SAMPLER_FRAMES = 256
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,6 +31,9 @@ class Conventions:
     drop_moving: bool = True  # keep points in moving boxes out of the rolling voxel cache
     box_edge_pixels: int | None = None  # None draws solid boxes
     hole_pixels: int = 1  # how far holes in the geometry image are filled
+    # The first frame stays in view for good. Once it is this many frames behind the newest, its position follows, so
+    # that a long drive shows the model no distance that training did not. None leaves it at position 0.
+    sink_distance: int | None = 20
 
 
 RELEASED_CONVENTIONS = Conventions(
@@ -37,6 +44,7 @@ RELEASED_CONVENTIONS = Conventions(
     drop_moving=False,
     box_edge_pixels=3,
     hole_pixels=0,
+    sink_distance=None,
 )
 
 
@@ -50,14 +58,15 @@ class Sampler:
     guidance: float = 1.0
     visibility: Literal["causal", "bidirectional"] = "causal"
     frames: int = 9  # causal: the K/V frames kept, the first among them. Bidirectional: the longest clip
+    ladder_steps: int = 0  # if it was distilled on a ladder of this many steps, fewer steps stop early on that ladder
 
     def __post_init__(self) -> None:
         if not 1 <= self.steps <= MAX_SAMPLER_STEPS:
             raise InputError(f"Got {self.steps} sampling steps; expected 1 to {MAX_SAMPLER_STEPS}.")
         if not 0 <= self.guidance <= 100:
             raise InputError(f"Got guidance {self.guidance}; expected 0 to 100, where 1 is none.")
-        if self.frames < 2:
-            raise InputError(f"Got a sampler of {self.frames} frames; expected at least 2.")
+        if not 2 <= self.frames <= MAX_SAMPLER_FRAMES:
+            raise InputError(f"Got {self.frames} K/V frames; expected 2 to {MAX_SAMPLER_FRAMES}.")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -85,6 +94,18 @@ class ModelConfig:
                 f"The DiT takes {self.dit.latent_channels} latent channels and the tokenizer makes "
                 f"{self.tokenizer.latent_channels}; use the tokenizer that the DiT was trained with."
             )
+
+    def with_precision(self, precision: Precision) -> Self:
+        """`default` is the package's own types, with the tokenizer in float16 on a GPU. `float8` adds to that."""
+        if precision not in get_args(Precision):
+            raise InputError(f"Got precision {precision!r}; expected one of {', '.join(get_args(Precision))}.")
+        tokenizer, dit = self.tokenizer, self.dit and dataclasses.replace(self.dit, float8=precision == "float8")
+        if precision == "float32":
+            tokenizer = dataclasses.replace(tokenizer, dtype="float32")
+            dit = dit and dataclasses.replace(dit, dtype="float32")
+        elif devices.platform() == "gpu":  # as fast as bfloat16, with an eighth of its error
+            tokenizer = dataclasses.replace(tokenizer, dtype="float16")
+        return dataclasses.replace(self, tokenizer=tokenizer, dit=dit)
 
     @property
     def latent_shape(self) -> tuple[int, int, int]:

@@ -1,7 +1,6 @@
 """The diffusion transformer. Teacher, causal model and student are this one network under different visibilities."""
 
 import dataclasses
-import functools
 from typing import Any, Literal, NamedTuple
 
 import einops
@@ -10,10 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from lidarverse_jax.models.dit_blocks import Block, Context, KeysValues, Modulation, linear, modulated_norm
+from lidarverse_jax.models.dit_blocks import Block, Context, Heads, Linear, Modulation, Timing, Tokens, modulated_norm
 from lidarverse_jax.models.visibility import Visibility, attend_to_frames, bidirectional
 
 Latents = Float[Array, "b t h w z"]
+
+_LAP = 1024  # frames
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,6 +35,7 @@ class DiTConfig:
     predicts: Literal["velocity", "clean"] = "velocity"
     dtype: Literal["bfloat16", "float32"] = "bfloat16"
     remat: bool = True
+    float8: bool = False  # a rollout's attention and MLP projections multiply in float8
 
 
 class Conditions(NamedTuple):
@@ -47,18 +49,21 @@ class Conditions(NamedTuple):
 
 
 def rotary_angles(config: DiTConfig, frames: Int[Array, " t"], rows: int, columns: int) -> Float[Array, "t n half"]:
-    """For a grid of tokens. Row and column positions count latent cells, not tokens."""
+    """For the tokens of a grid of latents. Row and column positions count latent cells, not tokens."""
     head = config.width // config.heads
     sizes = head - 4 * (head // 6), 2 * (head // 6), 2 * (head // 6)
     positions = jnp.meshgrid(
-        frames, jnp.arange(rows) * config.patch[0], jnp.arange(columns) * config.patch[1], indexing="ij"
+        frames, jnp.arange(0, rows, config.patch[0]), jnp.arange(0, columns, config.patch[1]), indexing="ij"
     )
     parts = []
     for size, ratio, position in zip(sizes, config.rope_extrapolation, positions, strict=True):
         # The released weights were trained with these exponents rounded to bfloat16.
         exponent = (np.arange(0, size, 2) / size).astype(jnp.bfloat16).astype(np.float32)
         frequency = 1 / np.float32(10_000 * ratio ** (size / (size - 2))) ** exponent
-        parts.append(position.reshape(len(frames), -1, 1) * frequency)
+        # Whole laps turn in fixed point, which wraps exactly, so a drive of any length keeps float32's precision.
+        laps, rest = jnp.divmod(position.reshape(len(frames), -1, 1), _LAP)
+        per_lap = (frequency.astype(np.float64) * _LAP / (2 * np.pi) % 1 * 2**32).astype(np.uint32)
+        parts.append(rest * frequency + (laps.astype(jnp.uint32) * per_lap).astype(jnp.float32) * (2 * np.pi / 2**32))
     return jnp.concatenate(parts, axis=-1)
 
 
@@ -71,6 +76,33 @@ def time_input(config: DiTConfig, sigma: Float[Array, "*shape"]) -> Float[Array,
 class DiT(nn.Module):
     config: DiTConfig
 
+    def setup(self) -> None:
+        c = self.config
+        self.embed = Linear(c.width)
+        self.sensor_embedding = self.param("sensor_embedding", nn.initializers.zeros, (c.sensors, c.width))
+        self.time_norm, self.time_in, self.time_out = nn.RMSNorm(), Linear(c.width), Linear(3 * c.width)
+        self.head_modulation = Modulation(c.modulation_rank, parts=2)
+        self.head = Linear(c.patch[0] * c.patch[1] * c.latent_channels)
+
+    def timing(self, sigma: Float[Array, "b t"], sensor: Int[Array, " b"]) -> Timing:
+        c = self.config
+        phase = time_input(c, sigma)[..., None] * 10_000 ** -np.linspace(0, 1, c.width // 2, endpoint=False)
+        sinusoid = jnp.concatenate([jnp.cos(phase), jnp.sin(phase)], axis=-1).astype(c.dtype).astype(jnp.float32)
+        embedding = self.time_norm(sinusoid) + jnp.take(self.sensor_embedding, sensor, axis=0)[:, None]
+        return Timing(embedding, self.time_out(nn.silu(self.time_in(sinusoid))))
+
+    def to_tokens(self, x: Latents, conditions: Conditions) -> Tokens:
+        flags = jnp.pad(conditions.known[..., None, None, None], [(0, 0)] * 4 + [(0, 2)])  # two slots are always 0
+        inputs = [x, conditions.layout, conditions.geometry, jnp.broadcast_to(flags, (*x.shape[:-1], 3))]
+        i, j = self.config.patch
+        patches = einops.rearrange(jnp.concatenate(inputs, -1), "b t (h i) (w j) c -> b t (h w) (c i j)", i=i, j=j)
+        return self.embed(patches.astype(self.config.dtype))
+
+    def to_latents(self, tokens: Tokens, modulation: Float[Array, "b t two_widths"], rows: int) -> Latents:
+        (shift, scale), (i, j) = jnp.split(modulation[:, :, None], 2, axis=-1), self.config.patch
+        out = self.head(modulated_norm(tokens, shift, 1 + scale))
+        return einops.rearrange(out, "b t (h w) (i j c) -> b t (h i) (w j) c", h=rows // i, i=i, j=j)
+
     @nn.compact
     def __call__(
         self,
@@ -79,42 +111,20 @@ class DiT(nn.Module):
         conditions: Conditions,
         positions: Int[Array, " t"] | None = None,
         visible: Visibility | None = None,
-        past: KeysValues | None = None,
-    ) -> tuple[Latents, KeysValues]:
-        """Returns the prediction, and these frames' keys and values, stacked over the blocks as `past` is.
+    ) -> Latents:
+        """The prediction for a whole clip, in which by default everything sees everything."""
+        c, frames, timing = self.config, x.shape[1], self.timing(sigma, conditions.sensor)
+        angle_rad = rotary_angles(c, jnp.arange(frames) if positions is None else positions, *x.shape[2:4])
 
-        `visible` covers the past frames and then these; by default everything sees everything.
-        """
-        c = self.config
-        frames, rows, columns = x.shape[1], x.shape[2] // c.patch[0], x.shape[3] // c.patch[1]
-        patch = {"i": c.patch[0], "j": c.patch[1]}
-        flags = jnp.pad(conditions.known[..., None, None, None], [(0, 0)] * 4 + [(0, 2)])  # two slots are always 0
-        inputs = [x, conditions.layout, conditions.geometry, jnp.broadcast_to(flags, (*x.shape[:-1], 3))]
-        tokens = einops.rearrange(jnp.concatenate(inputs, -1), "b t (h i) (w j) c -> b t (h w) (c i j)", **patch)
-        tokens = linear(c.width, "embed", c.dtype)(tokens)
-
-        phase = time_input(c, sigma)[..., None] * 10_000 ** -np.linspace(0, 1, c.width // 2, endpoint=False)
-        sinusoid = jnp.concatenate([jnp.cos(phase), jnp.sin(phase)], axis=-1).astype(c.dtype).astype(jnp.float32)
-        sensor = self.param("sensor_embedding", nn.initializers.zeros, (c.sensors, c.width))[conditions.sensor]
-        context = Context(
-            embedding=nn.RMSNorm(name="time_norm")(sinusoid) + sensor[:, None],
-            shared_modulation=linear(3 * c.width, "time_out")(nn.silu(linear(c.width, "time_in")(sinusoid))),
-            angle_rad=rotary_angles(c, jnp.arange(frames) if positions is None else positions, rows, columns)[
-                :, :, None
-            ],
-            text=conditions.text,
-        )
+        def attend(q: Heads, k: Heads, v: Heads) -> tuple[Heads, None]:
+            return attend_to_frames(bidirectional(frames) if visible is None else visible, q, k, v), None
 
         block: Any = nn.remat(Block, prevent_cse=False) if c.remat else Block
-        stack = nn.scan(block, {"params": 0}, split_rngs={"params": True}, in_axes=(0, nn.broadcast), length=c.depth)
-        attention = functools.partial(attend_to_frames, bidirectional(frames) if visible is None else visible)
-        tokens, present = stack(c.heads, c.mlp_ratio, c.modulation_rank, attention, name="blocks")(
-            tokens, past, context
+        stack = nn.scan(block, {"params": 0}, split_rngs={"params": True}, in_axes=nn.broadcast, length=c.depth)
+        tokens, _ = stack(c.heads, c.mlp_ratio, c.modulation_rank, attend, name="blocks")(
+            self.to_tokens(x, conditions), Context(timing, angle_rad, conditions.text)
         )
-
-        shift, scale = Modulation(c.modulation_rank, parts=2, name="head_modulation")(context)
-        out = linear(c.patch[0] * c.patch[1] * c.latent_channels, "head")(modulated_norm(tokens, shift, 1 + scale))
-        return einops.rearrange(out, "b t (h w) (i j c) -> b t (h i) (w j) c", h=rows, **patch), present
+        return self.to_latents(tokens, self.head_modulation(timing), x.shape[2])
 
 
 def clean_estimate(config: DiTConfig, x: Latents, sigma: Float[Array, "b t"], prediction: Latents) -> Latents:

@@ -1,6 +1,6 @@
 """One block of the diffusion transformer, on tokens of shape (batch, frames, tokens, width)."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import einops
@@ -9,19 +9,29 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from lidarverse_jax.models.layers import attend, gelu, rotate_halves
+from lidarverse_jax.models import float8
+from lidarverse_jax.models.layers import gelu, rotate_halves
+from lidarverse_kernels import dense_attention
 
 Tokens = Float[Array, "b t n width"]
-Heads = Float[Array, "b t n heads d"]
-KeysValues = tuple[Heads, Heads]
+Heads = Float[Array, "b heads t n d"]
 
 
-def _cut_normal(key: Array, shape: tuple[int, ...], dtype: Any = jnp.float32) -> Array:
-    return jax.random.truncated_normal(key, -3, 3, shape, dtype) * shape[0] ** -0.5
+def _cut_normal(key: Array, shape: tuple[int, ...]) -> Array:
+    return jax.random.truncated_normal(key, -3, 3, shape) * shape[0] ** -0.5
 
 
-def linear(features: int, name: str, dtype: Any = jnp.float32, *, zero: bool = False) -> nn.Dense:
-    return nn.Dense(features, False, dtype, kernel_init=nn.initializers.zeros if zero else _cut_normal, name=name)
+class Linear(nn.Module):
+    """A product in the type of its input, with no bias. Its kernel may have been quantised."""
+
+    features: int
+    zero: bool = False
+
+    @nn.compact
+    def __call__(self, x: Float[Array, "*tokens n"]) -> Float[Array, "*tokens features"]:
+        initial = nn.initializers.zeros if self.zero else _cut_normal
+        kernel = self.variable("params", "kernel", lambda: initial(self.make_rng(), (x.shape[-1], self.features))).value
+        return float8.project(x, kernel) if isinstance(kernel, float8.Quantised) else x @ kernel.astype(x.dtype)
 
 
 def modulated_norm(x: Tokens, shift: Array, gain: Array) -> Tokens:
@@ -30,12 +40,18 @@ def modulated_norm(x: Tokens, shift: Array, gain: Array) -> Tokens:
     return centred * jax.lax.rsqrt((centred * centred).mean(-1, keepdims=True) + 1e-6) * gain + shift
 
 
-class Context(NamedTuple):
-    """What every block of one call shares."""
+class Timing(NamedTuple):
+    """What the modulations are made from."""
 
     embedding: Float[Array, "b t width"]  # of the noise level and the sensor
     shared_modulation: Float[Array, "b t three_widths"]
-    angle_rad: Float[Array, "t n 1 half"]
+
+
+class Context(NamedTuple):
+    """What a block is told besides its tokens."""
+
+    timing: Timing | Mapping[str, Float[Array, "b t three_widths"]]  # or its modulations themselves, by name
+    angle_rad: Float[Array, "t n half"]
     text: Float[Array, "b words text_width"] | None
 
 
@@ -46,52 +62,56 @@ class Modulation(nn.Module):
     parts: int = 3
 
     @nn.compact
-    def __call__(self, context: Context) -> list[Float[Array, "b t 1 width"]]:
-        size = self.parts * context.embedding.shape[-1]
-        own = linear(size, "up", zero=True)(linear(self.rank, "down")(nn.silu(context.embedding)))
-        return jnp.split((own + context.shared_modulation[..., :size])[:, :, None], self.parts, axis=-1)
+    def __call__(self, timing: Timing) -> Float[Array, "b t widths"]:
+        size = self.parts * timing.embedding.shape[-1]
+        own = Linear(size, zero=True, name="up")(Linear(self.rank, name="down")(nn.silu(timing.embedding)))
+        return own + timing.shared_modulation[..., :size]
 
 
 class Attention(nn.Module):
     heads: int
+    fused: bool = False  # q, k and v come from one kernel
 
     @nn.compact
     def __call__(self, x: Tokens, source: Array, mix: Callable[[Heads, Array, Array], Any]) -> tuple[Tokens, Any]:
         """`mix(q, k, v)` returns the attended values, and anything else to hand back."""
         width = x.shape[-1]
-        q, k, v = (
-            einops.rearrange(linear(width, name, x.dtype)(u), "... (heads d) -> ... heads d", heads=self.heads)
-            for name, u in (("q", x), ("k", source), ("v", source))
-        )
+        if self.fused:
+            parts = jnp.split(Linear(3 * width, name="qkv")(x), 3, axis=-1)
+        else:
+            parts = [Linear(width, name=name)(u) for name, u in (("q", x), ("k", source), ("v", source))]
+        q, k, v = (einops.rearrange(part, "b ... (heads d) -> b heads ... d", heads=self.heads) for part in parts)
         out, extra = mix(nn.RMSNorm(dtype=x.dtype, name="q_norm")(q), nn.RMSNorm(dtype=x.dtype, name="k_norm")(k), v)
-        return linear(width, "out", x.dtype)(out.reshape(x.shape)), extra
+        return Linear(width, name="out")(einops.rearrange(out, "b heads t n d -> b t n (heads d)")), extra
 
 
 class Block(nn.Module):
     heads: int
     mlp_ratio: int
     rank: int
-    self_attention: Callable[[Heads, Heads, Heads, KeysValues | None], Heads]
+    self_attention: Callable[[Heads, Heads, Heads], tuple[Heads, Any]]  # what else it returns, the block returns
+    fused: bool = False
 
     @nn.compact
-    def __call__(self, x: Tokens, past: KeysValues | None, context: Context) -> tuple[Tokens, KeysValues]:
+    def __call__(self, x: Tokens, context: Context) -> tuple[Tokens, Any]:
         def modulate(x: Tokens, name: str) -> tuple[Tokens, Array]:
-            shift, scale, gate = (part.astype(x.dtype) for part in Modulation(self.rank, name=name)(context))
+            timing = context.timing
+            values = Modulation(self.rank, name=name)(timing) if isinstance(timing, Timing) else timing[name]
+            shift, scale, gate = jnp.split(values[:, :, None].astype(x.dtype), 3, axis=-1)
             return modulated_norm(x, shift, 1 + scale).astype(x.dtype), gate
 
-        def over_frames(q: Heads, k: Heads, v: Heads) -> tuple[Heads, KeysValues]:
-            q, k = rotate_halves(q, context.angle_rad), rotate_halves(k, context.angle_rad)
-            return self.self_attention(q, k, v, past), (k, v)
+        def over_frames(q: Heads, k: Heads, v: Heads) -> tuple[Heads, Any]:
+            return self.self_attention(rotate_halves(q, context.angle_rad), rotate_halves(k, context.angle_rad), v)
 
-        def over_text(q: Heads, k: Array, v: Array) -> tuple[Array, None]:
-            return attend(jax.lax.collapse(q, 1, 3), k, v), None
+        def over_text(q: Heads, k: Array, v: Array) -> tuple[Heads, None]:
+            return dense_attention(jax.lax.collapse(q, 2, 4), k, v).reshape(q.shape), None
 
         h, gate = modulate(x, "self_modulation")
-        update, present = Attention(self.heads, name="self_attention")(h, h, over_frames)
+        update, extra = Attention(self.heads, self.fused, name="self_attention")(h, h, over_frames)
         x += gate * update
         if context.text is not None:  # zero text adds exactly nothing, so no text skips the sub-layer
             h, gate = modulate(x, "cross_modulation")
-            x += gate * Attention(self.heads, name="cross_attention")(h, context.text, over_text)[0]
+            x += gate * Attention(self.heads, name="cross_attention")(h, context.text.astype(x.dtype), over_text)[0]
         h, gate = modulate(x, "mlp_modulation")
-        hidden = gelu(linear(self.mlp_ratio * x.shape[-1], "mlp_up", x.dtype)(h))
-        return x + gate * linear(x.shape[-1], "mlp_down", x.dtype)(hidden), present
+        hidden = gelu(Linear(self.mlp_ratio * x.shape[-1], name="mlp_up")(h))
+        return x + gate * Linear(x.shape[-1], name="mlp_down")(hidden), extra

@@ -4,7 +4,7 @@ import math
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Float
 
 
 def rotate_halves(x: Float[Array, "... d"], angle_rad: Float[Array, "... half"]) -> Float[Array, "... d"]:
@@ -12,21 +12,6 @@ def rotate_halves(x: Float[Array, "... d"], angle_rad: Float[Array, "... half"])
     first, second = jnp.split(x.astype(jnp.float32), 2, axis=-1)
     cos, sin = jnp.cos(angle_rad), jnp.sin(angle_rad)
     return jnp.concatenate([first * cos - second * sin, first * sin + second * cos], axis=-1).astype(x.dtype)
-
-
-def attend(
-    q: Float[Array, "*b queries heads d"],
-    k: Float[Array, "*b keys heads d"],
-    v: Float[Array, "*b keys heads d"],
-    visible: Bool[Array, "#queries keys"] | None = None,
-    scale: float | None = None,
-) -> Float[Array, "*b queries heads d"]:
-    """Softmax attention with float32 logits. A query that sees nothing gets a finite, meaningless value."""
-    logits = jnp.einsum("...qnd,...knd->...nqk", q, k, preferred_element_type=jnp.float32)
-    logits *= 1 / math.sqrt(q.shape[-1]) if scale is None else scale
-    if visible is not None:
-        logits = jnp.where(visible, logits, -1e30)
-    return jnp.einsum("...nqk,...knd->...qnd", jax.nn.softmax(logits).astype(v.dtype), v)
 
 
 def gelu(x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:

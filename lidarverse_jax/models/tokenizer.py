@@ -1,7 +1,7 @@
 """The tokenizer: a causal, attention-only autoencoder for range-image video."""
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import einops
 import flax.linen as nn
@@ -39,6 +39,8 @@ class TokenizerConfig:
     base_resolution: tuple[int, int] = (64, 1024)  # sets a new model's rotary frequencies
     log_variance_bias: float = 0.0  # added to a new model's log-variance
     remat: bool = True
+    # Of the blocks' matrix operands, keys and values. The residual stream, norms and angles are always float32.
+    dtype: Literal["float32", "float16", "bfloat16"] = "float32"
 
     @property
     def compression(self) -> int:
@@ -85,11 +87,13 @@ class Tower(nn.Module):
                     name = f"{kind}{stage}_{layer}"
                     if kind == "spatial":
                         window = None if last else c.window
-                        x = wrap(SpatialAttention)(c.heads[stage], window, c.patch * 2**stage, highest, name=name)(x)
+                        x = wrap(SpatialAttention)(
+                            c.heads[stage], window, c.patch * 2**stage, highest, c.dtype, name=name
+                        )(x)
                     else:
-                        attention = wrap(TemporalAttention)(c.heads[stage], name=name)
+                        attention = wrap(TemporalAttention)(c.heads[stage], c.dtype, name=name)
                         x, present[name] = attention(x, past[name] if past else None, visible)
-                    x = wrap(FeedForward)(c.mlp_ratio, name=f"{name}_mlp")(x)
+                    x = wrap(FeedForward)(c.mlp_ratio, c.dtype, name=f"{name}_mlp")(x)
             if not self.decoding and not last:
                 x = linear(2 * width, f"merge{stage}")(einops.rearrange(x, _FOLD, i=2, j=2))
         return nn.RMSNorm(name="norm")(x), present
@@ -102,8 +106,7 @@ def _run(tower: Tower, x: Tokens, stream: Stream) -> tuple[Tokens, Ring]:
     key_frames = jnp.concatenate([held, frames])
     age = frames[:, None] - key_frames
     visible = (key_frames >= 0) & (age >= 0) & (age <= len(held) + jnp.where(stream.frame_by_frame, 0, count))
-    x, present = tower(x, None if past is None else jax.tree.map(lambda e: e[0], past.entries), visible)
-    entries = jax.tree.map(lambda e: e[None], present)
+    x, entries = tower(x, None if past is None else past.entries, visible)
     if past is None:
         return x, Ring(frames, entries)
     return x, past.append(frames, jnp.ones(count, bool) if stream.valid is None else stream.valid, entries)
@@ -122,14 +125,15 @@ class Tokenizer(nn.Module):
             return lambda key, shape, dtype: jax.random.uniform(key, shape, dtype, -1, 1) * fan_in**-0.5 + offset
 
         variance_offset = jnp.repeat(jnp.array([0, c.log_variance_bias]), z)
-        self.embed = linear(c.width, "embed")
+        # Ranges go in and come out here, and an accelerator's default precision would round them by centimetres.
+        self.embed = nn.Dense(c.width, use_bias=False, precision="highest", kernel_init=uniform_by_fan_in)
         self.encoder = Tower(c, decoding=False)
         self.to_moments = linear(2 * z, "to_moments")
         self.quant = nn.Dense(2 * z, kernel_init=uniform_by_fan_in, bias_init=bias(2 * z, variance_offset))
         self.post_quant = nn.Dense(z, kernel_init=uniform_by_fan_in, bias_init=bias(z))
         self.stem = linear(deepest, "stem")
         self.decoder = Tower(c, decoding=True)
-        self.head = linear(2 * c.patch**2, "head")
+        self.head = nn.Dense(2 * c.patch**2, use_bias=False, precision="highest", kernel_init=uniform_by_fan_in)
         self.variable("tables", "latent_mean", jnp.zeros, z)
         self.variable("tables", "latent_std", jnp.ones, z)
 

@@ -60,7 +60,7 @@ class Flow:
         key: Array,
     ) -> Latents:
         out: Any = network.apply(variables, noisy, sigma, clips.conditions)
-        return out[0]
+        return out
 
     def __call__(self, config: ModelConfig, optimizer: optax.GradientTransformation) -> Objective:
         if config.dit is None:

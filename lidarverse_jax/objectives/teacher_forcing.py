@@ -49,4 +49,4 @@ class TeacherForcing(Flow):
             packed(positions, positions)[0],
             visibility.teacher_forcing(frames, self.history)[kept, :][:, kept],
         )
-        return out[0][:, read:]
+        return out[:, read:]

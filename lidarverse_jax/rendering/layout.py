@@ -11,10 +11,13 @@ from lidarverse_data.geometry import in_range
 from lidarverse_data.poses import Sweep, dot, transform
 from lidarverse_data.sensor import Sensor
 from lidarverse_jax.rendering import solids
-from lidarverse_jax.rendering.loops import batch_max
+from lidarverse_jax.rendering.loops import Turn, for_each
 from lidarverse_jax.rendering.points import CHUNK, Canvas, RangeImages, blank, draw_points, finish
 
 _SPACING_M = 0.1
+_MAX_SAMPLES = 2**20
+MAX_LINES_M = 100_000.0  # the most that is drawn at once, in which no line counts as less than two samples
+SHORTEST_LINE_M = 2 * _SPACING_M
 _CORNERS = np.array([(x, y, z) for z in (1, -1) for x, y in ((1, 1), (1, -1), (-1, -1), (-1, 1))], np.float32) / 2
 _EDGES = np.array([edge for i in range(4) for edge in ((i, (i + 1) % 4), (i + 4, (i + 1) % 4 + 4), (i, i + 4))])
 
@@ -43,14 +46,14 @@ def draw_segments(sensor: Sensor, sweeps: Sweep, segments: Segments, *, clip_to_
     counts = jnp.where(segments.valid, jnp.clip(length_m / _SPACING_M, 2, 10_000).astype(jnp.int32), 0)
     ends = jnp.cumsum(counts)
 
-    def draw_chunk(chunk: Array, canvas: Canvas) -> Canvas:
-        sample = chunk * CHUNK + jnp.arange(CHUNK)
+    def draw_chunks(turn: Turn, canvas: Canvas) -> Canvas:
+        sample = (turn.numbers[:, None] * CHUNK + jnp.arange(CHUNK)).ravel()
         segment = jnp.minimum(jnp.searchsorted(ends, sample, side="right"), len(ends) - 1)
         fraction = (sample - ends[segment] + counts[segment]) / jnp.maximum(counts[segment] - 1, 1)
         world_m = start_m[segment] + fraction[:, None] * along_m[segment]
         return draw_points(canvas, sensor, sweeps, world_m, sample < ends[-1], clip_to_fan=clip_to_fan)
 
-    return jax.lax.fori_loop(0, batch_max(-(-ends[-1] // CHUNK)), draw_chunk, blank(sensor, sweeps))
+    return for_each(jnp.arange(0, _MAX_SAMPLES, CHUNK) < ends[-1], draw_chunks, blank(sensor, sweeps))
 
 
 def _wireframes(sensor: Sensor, sweep: Sweep, boxes: BoxSlots, edge_pixels: int, clip_to_fan: bool) -> Array:

@@ -5,13 +5,14 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from lidarverse_data.geometry import in_range, project
-from lidarverse_data.poses import Sweep
+from lidarverse_data.poses import Components, Sweep
 from lidarverse_data.sensor import Sensor
+from lidarverse_jax.rendering.loops import if_needed
 
 Canvas = Float[Array, "t h w"]
 RangeImages = Float[Array, "t h w"]
 
-CHUNK = 2048  # points projected at once
+CHUNK = 8192  # points projected at once
 
 
 def blank(sensor: Sensor, sweeps: Sweep) -> Canvas:
@@ -26,16 +27,23 @@ def draw_points(
     canvas: Canvas,
     sensor: Sensor,
     sweeps: Sweep,
-    world_m: Float[Array, "*#t n 3"],
+    world_m: Float[Array, "*#t n 3"] | Components,
     valid: Bool[Array, "*#t n"],
     *,
     clip_to_fan: bool,
 ) -> Canvas:
     """The nearest point wins each pixel. Unless `clip_to_fan`, points outside the fan land in the outermost row."""
-    pixel = project(sensor, jax.tree.map(lambda pose: pose[:, None], sweeps), world_m, jax.lax.fori_loop)
-    drawn = valid & in_range(sensor, pixel.range_m) & (pixel.in_fan | (not clip_to_fan))
-    index = (jnp.arange(len(canvas))[:, None] * sensor.rows + pixel.row) * sensor.columns + pixel.column
-    flat = canvas.ravel().at[index.ravel()].min(jnp.where(drawn, pixel.range_m, jnp.inf).ravel())
+
+    def aim(_: object) -> tuple[Array, Array]:
+        pixel = project(sensor, jax.tree.map(lambda pose: pose[:, None], sweeps), world_m, jax.lax.fori_loop)
+        drawn = valid & in_range(sensor, pixel.range_m) & (pixel.in_fan | (not clip_to_fan))
+        index = (jnp.arange(len(canvas))[:, None] * sensor.rows + pixel.row) * sensor.columns + pixel.column
+        return jnp.where(drawn, index, canvas.size), pixel.range_m
+
+    # The branch also keeps XLA from folding the projection into the scatter's indices, where it is not vectorised.
+    shape = len(canvas), valid.shape[-1]
+    index, range_m = if_needed(valid.any(), aim, (jnp.full(shape, canvas.size, jnp.int32), jnp.zeros(shape)))
+    flat = canvas.ravel().at[index.ravel()].min(range_m.ravel(), mode="drop", wrap_negative_indices=False)
     return flat.reshape(canvas.shape)
 
 

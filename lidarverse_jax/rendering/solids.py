@@ -9,7 +9,7 @@ from jaxtyping import Array, Bool, Float
 from lidarverse_data.geometry import lift
 from lidarverse_data.poses import Sweep, components, dot, invert, rotate, transform
 from lidarverse_data.sensor import Sensor
-from lidarverse_jax.rendering.loops import for_each
+from lidarverse_jax.rendering.loops import Turn, for_each
 
 
 class Rays(NamedTuple):
@@ -54,9 +54,10 @@ def cast(
     """The distance to the first of several solids, each a unit shape stretched to its size. Infinity is a miss."""
     unit_from_world = invert(world_from_solid)[:, :3] / jnp.maximum(size_m / 2, 1e-6)[..., None]
 
-    def nearer(index: Array, live: Array, range_m: Array) -> Array:
-        to_unit = unit_from_world[index]
+    def nearer(turn: Turn, range_m: Array) -> Array:
+        per_pixel = -1, *[1] * range_m.ndim
+        to_unit = turn.take(unit_from_world).reshape(*per_pixel, 3, 4)
         hit_m = shape(Rays(transform(to_unit, rays.origin_m), rotate(to_unit, rays.direction)))
-        return jnp.minimum(range_m, jnp.where(live, hit_m, jnp.inf))
+        return jnp.minimum(range_m, jnp.where(turn.live.reshape(per_pixel), hit_m, jnp.inf).min(axis=0))
 
     return for_each(valid, nearer, jnp.full_like(rays.direction[..., 0], jnp.inf))

@@ -6,10 +6,11 @@ from typing import TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, Int
 
 from lidarverse_jax.models.config import Sampler
 from lidarverse_jax.models.dit import Latents
+from lidarverse_jax.rendering.loops import Carry
 
 Level = TypeVar("Level", np.ndarray, Array)
 
@@ -20,27 +21,32 @@ def shift_level(level: Level, shift: float) -> Level:
 
 def ladder(sampler: Sampler) -> Float[np.ndarray, " levels"]:
     """The noise levels, from exactly 1 down to 0."""
-    return shift_level(np.linspace(1, 0, sampler.steps + 1), sampler.shift).astype(np.float32)
+    even = np.linspace(1, 0, max(sampler.steps, sampler.ladder_steps) + 1)
+    return shift_level(np.append(even[: sampler.steps], 0), sampler.shift).astype(np.float32)
 
 
 def sample(
     sampler: Sampler,
-    denoise: Callable[[Latents, Float[Array, "b t"]], Latents],
+    denoise: Callable[[Latents, Int[Array, "b t"], Carry], tuple[Latents, Carry]],
+    carry: Carry,
     observed: Latents,
     known: Bool[Array, "b t"],
     key: Array,
-) -> Latents:
-    """Walk down the ladder. `denoise(x, sigma)` estimates the clean latents. Known frames are never noised."""
+) -> tuple[Latents, Carry]:
+    """Walk down the ladder. Known frames are never noised.
+
+    `denoise(x, level, carry)` estimates the clean latents, given each frame's place on the ladder.
+    """
     levels, keep = jnp.asarray(ladder(sampler)), known[..., None, None, None]
 
     def noise(step: Array | int) -> Latents:
         return jax.random.normal(jax.random.fold_in(key, step), observed.shape)
 
-    def descend(step: Array, x: Latents) -> Latents:
-        sigma, lower = levels[step], levels[step + 1]
-        clean = denoise(x, jnp.where(known, 0, sigma))
+    def descend(step: Array, state: tuple[Latents, Carry]) -> tuple[Latents, Carry]:
+        (x, carry), sigma, lower = state, levels[step], levels[step + 1]
+        clean, carry = denoise(x, jnp.where(known, sampler.steps, step), carry)
         implied_noise = clean + (x - clean) / sigma
         blend = (1 - sampler.eta) * implied_noise + sampler.eta * noise(step + 1)
-        return jnp.where(keep, observed, (1 - lower) * clean + lower * blend)
+        return jnp.where(keep, observed, (1 - lower) * clean + lower * blend), carry
 
-    return jax.lax.fori_loop(0, sampler.steps, descend, jnp.where(keep, observed, noise(0)))
+    return jax.lax.fori_loop(0, sampler.steps, descend, (jnp.where(keep, observed, noise(0)), carry))

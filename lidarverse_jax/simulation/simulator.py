@@ -1,86 +1,88 @@
-"""The host's side of the block step: it recentres poses, pads to fixed shapes, resamples, and raises on overflow."""
+"""The host's side of the block step: it starts runs, feeds the device, and raises on overflow."""
 
-import dataclasses
 import functools
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+import os
+import weakref
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Int
 
-from lidarverse_data import trajectory
 from lidarverse_data.drive import Drive
 from lidarverse_data.errors import InputError
 from lidarverse_data.identify import sensor_of
 from lidarverse_data.scan import Scan
-from lidarverse_data.scene import Boxes, Map
 from lidarverse_data.sensor import Sensor, load_sensor
-from lidarverse_data.trajectory import Poses
+from lidarverse_jax import compiling
+from lidarverse_jax.memory.actors import Actors
+from lidarverse_jax.memory.hash_table import power_of_two
 from lidarverse_jax.memory.ring import Ring
 from lidarverse_jax.memory.spatial import Scans, SpatialMemory, World
 from lidarverse_jax.models import codec
 from lidarverse_jax.models.config import ModelConfig
-from lidarverse_jax.models.initial import Networks
 from lidarverse_jax.models.tokenizer import Stream
 from lidarverse_jax.models.visibility import BLOCK_FRAMES
+from lidarverse_jax.rendering.points import RangeImages
 from lidarverse_jax.rendering.resample import require_overlap, resample
+from lidarverse_jax.simulation import saving
 from lidarverse_jax.simulation import step as block_step
-from lidarverse_jax.simulation.frames import (
-    Frame,
-    Origin,
-    frames_of,
-    padded,
-    segments_in_reach,
-    stack_boxes,
-    stack_sweeps,
-)
+from lidarverse_jax.simulation.course import Controls, Course, Planner
+from lidarverse_jax.simulation.frames import Origin, frames_of, stack_sweeps
+from lidarverse_jax.simulation.step import Block, State, Weights
 from lidarverse_jax.weights.package import Model
 
-_step = jax.jit(block_step.step, static_argnums=0, donate_argnums=2)
+MAX_CACHE_VOXELS = 2**27
+
+
+class Output(NamedTuple):
+    """All that the host fetches of a block."""
+
+    range_m: RangeImages
+    overflow: Int[Array, ""]
+
+
+def advance(config: ModelConfig, weights: Weights, state: State, block: Block) -> tuple[State, Output]:
+    state, range_m = block_step.step(config, weights, state, block)
+    return state, Output(range_m, state.world.voxels.overflow)
+
+
+compiled_advance = compiling.jit(advance, static_argnums=0, donate_argnums=2)
 _initial_state = jax.jit(block_step.initial_state, static_argnums=0, donate_argnums=3)
 _empty_world = jax.jit(SpatialMemory.empty, static_argnums=(0, 1, 2))
-_remember = jax.jit(SpatialMemory.remember, static_argnums=0, donate_argnums=1)
-_freeze = jax.jit(SpatialMemory.freeze, static_argnums=0, static_argnames="keep_actors", donate_argnums=1)
 _copy = jax.jit(functools.partial(jax.tree.map, jnp.copy))
+_prepared: weakref.WeakKeyDictionary[Model, Weights] = weakref.WeakKeyDictionary()  # a model's simulators share them
 
-_SWEEP_TRAVEL_M = 10.0  # what a sensor can cover in one sweep, and so see beyond its range
+
+@functools.partial(compiling.jit, static_argnums=(0, 1), donate_argnums=2)
+def _take_in(memory: SpatialMemory, how: str, world: World, origin_m: Array, scans: Scans) -> World:
+    world = memory.move_origin(world, origin_m)
+    return (
+        memory.remember(world, scans) if how == "rolling" else memory.freeze(world, scans, keep_actors=how == "dynamic")
+    )
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@functools.partial(compiling.jit, static_argnums=0)
 def _encode_observed(
-    config: ModelConfig, networks: Networks, past: Ring | None, range_m: Array, key: Array
+    config: ModelConfig, tokenizer: codec.Variables, past: Ring | None, range_m: Array, key: Array
 ) -> tuple[Array, Ring]:
     noise = jax.random.normal(key, (1, len(range_m), *config.latent_shape))
-    latents, ring = codec.encode(
-        config, networks["tokenizer"], range_m[None], noise, Stream(past, frame_by_frame=past is not None)
-    )
+    latents, ring = codec.encode(config, tokenizer, range_m[None], noise, Stream(past, frame_by_frame=past is not None))
     return latents[0], ring
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class Controls:
-    """Where the next scans are taken, and what is there. Any number of frames; four at a time wastes no work."""
-
-    poses: Poses  # sensor to world, in the world of the observed scans
-    boxes: Sequence[Boxes] | None = None  # one `Boxes` for each pose
-    map: Map | None = None
-    motion: Poses | None = None  # within each sweep (`start_from_end`); by default, from one pose to the next
-
-
 class SimulatorState(NamedTuple):
-    """A value: stepping leaves it as it is, so it can be stepped again to branch."""
+    """A value: unless it is donated, stepping leaves it as it is, so it can be stepped again to branch."""
 
-    device: block_step.State
-    committed: int  # frames that the model has been through
-    waiting: tuple[Frame, ...]  # observed frames that do not fill a block, and will start the next
-    origin_m: Origin | None
-    last_pose: Float[np.ndarray, "4 4"] | None
-    next_frame: int
-    sensor: Sensor  # of the output
-    pose_phase: float | None
-    frozen: bool
+    device: State
+    course: Course
+
+    def usable(self) -> State:
+        if self.device.frame.is_deleted():
+            raise InputError("This state was donated to an earlier step. Go on from the state that that step returned.")
+        return self.device
 
 
 def observed_scans(drive: Drive) -> Iterator[Scan]:
@@ -90,6 +92,14 @@ def observed_scans(drive: Drive) -> Iterator[Scan]:
                 f"Frame {frame} of {drive.source} has no points; expected a scan. Copy it again, or leave it out."
             )
         yield scan
+
+
+def require_room(overflow: Any) -> None:
+    if np.any(overflow):
+        raise InputError(
+            "The voxel cache is full, and all that it holds is in reach or was given as a source; expected room for "
+            "more. Give the Simulator more cache_voxels."
+        )
 
 
 class Simulator:
@@ -112,12 +122,19 @@ class Simulator:
     ) -> None:
         if model.config is None or model.config.dit is None:
             raise InputError(f"{model.name} has no DiT to simulate with; expected a world model such as mini.")
-        self.model, self.config = model, model.config
+        self.model, self.config = model, model.config.with_precision(model.precision)
         self.sensor = None if sensor is None else load_sensor(sensor)
-        self.cache_voxels = cache_voxels or min(128 * self.config.sensor.rows * self.config.sensor.columns, 2**23)
-        self.max_boxes, self.max_segments = max_boxes, max_segments
-        self.causal = self.config.sampler.visibility == "causal"
-        self._reach_m = self.config.sensor.max_range_m + _SWEEP_TRAVEL_M
+        self._pixels = self.config.sensor.rows * self.config.sensor.columns
+        self.cache_voxels = min(128 * self._pixels, 2**23) if cache_voxels is None else cache_voxels
+        if not 0 < self.cache_voxels <= MAX_CACHE_VOXELS:
+            raise InputError(f"Got a cache of {self.cache_voxels} voxels; expected 1 to {MAX_CACHE_VOXELS}.")
+        self.planner = Planner(self.config, max_boxes, max_segments)
+
+    @property
+    def weights(self) -> Weights:
+        if self.model not in _prepared:
+            _prepared[self.model] = block_step.prepare(self.config, self.model.networks)
+        return _prepared[self.model]
 
     def reset(
         self, key: Array | int, observed: Drive | None = None, *, sources: Drive | None = None, frozen: bool = False
@@ -131,148 +148,120 @@ class Simulator:
                 generated scans are not remembered.
         """
         key = key if isinstance(key, jax.Array) else jax.random.key(key)
-        sources = sources or observed
-        source_sensor = sensor_of(sources, self.sensor) if sources else self.config.sensor
-        sensor = self.sensor or source_sensor
-        require_overlap(source_sensor, self.config.sensor)
-        require_overlap(self.config.sensor, sensor)
+        sources, grid, causal = sources or observed, self.config.sensor, self.planner.causal
+        source_sensor = sensor_of(sources, self.sensor) if sources else grid
+        course = Course(self.sensor or source_sensor, frozen=frozen or (bool(sources) and not causal))
+        require_overlap(source_sensor, grid)
+        require_overlap(grid, course.sensor)
 
         def on_model_grid(drive: Drive) -> list[np.ndarray]:
             images = (scan.range_image(source_sensor) for scan in observed_scans(drive))
-            return [np.asarray(resample(image, source_sensor, self.config.sensor)) for image in images]
+            return [np.asarray(resample(image, source_sensor, grid)) for image in images]
 
-        # Actors have room for every source pixel. Rounding up lets runs of a like size share one compilation.
-        frozen_frames = 16 * -(-len(sources) // 16) if sources and frozen else 16
-        world, origin_m = _empty_world(self.config.memory, self.cache_voxels, frozen_frames), None
         if sources:
-            origin_m, images = sources.path()[0][0, :3, 3], on_model_grid(sources)
-            world = self._fill(world, frames_of(sources.sweeps(), sources.boxes), images, origin_m, frozen)
-        observe_key, run_key = jax.random.split(key)
-        state = SimulatorState(
-            device=_initial_state(self.config, self.model.networks, run_key, world),
-            committed=0,
-            waiting=(),
-            origin_m=origin_m,
-            last_pose=observed.path()[0][-1] if observed else None,
-            next_frame=observed.frames[-1] + 1 if observed else 0,
-            sensor=sensor,
-            pose_phase=sources.pose_phase if sources else 0.0,
-            frozen=frozen or (bool(sources) and not self.causal),
-        )
-        if not observed:
-            return state
-        latents = self._encode(images if observed is sources else on_model_grid(observed), observe_key)
-        known = [
-            frame._replace(latents=z)
-            for frame, z in zip(frames_of(observed.sweeps(), observed.boxes), latents, strict=True)
-        ]
-        while self.causal and len(known) >= (count := BLOCK_FRAMES if state.committed else 1):
-            state, known = self._advance(state, known[:count], np.zeros((0, 2, 3)), use_layout=False)[0], known[count:]
-        return state._replace(waiting=tuple(known))
-
-    def step(self, state: SimulatorState, controls: Controls) -> tuple[SimulatorState, Drive]:
-        """Make one scan for each pose of the controls."""
-        first, scans = state.next_frame, []
-        for advanced, made in self.blocks(state, controls):
-            state = advanced
-            scans += made
-        frames = tuple(range(first, first + len(scans)))
-        poses = trajectory.checked_poses(controls.poses, "the controls")
-        boxes = None if controls.boxes is None else tuple(controls.boxes)
-        times_s = np.array(frames) / state.sensor.rate_hz
-        by_frame = dict(zip(frames, scans, strict=True))
-        return state, Drive(
-            frames, by_frame.__getitem__, poses, times_s, state.sensor, boxes, controls.map, state.pose_phase
-        )
-
-    def blocks(self, state: SimulatorState, controls: Controls) -> Iterator[tuple[SimulatorState, list[Scan]]]:
-        """`step`, one block at a time. Each block uses up the state that the block before it yielded."""
-        poses = trajectory.checked_poses(controls.poses, "the controls")
-        for name in "boxes", "motion":
-            if (values := getattr(controls, name)) is not None and len(values) != len(poses):
-                raise InputError(
-                    f"The controls have {len(poses)} poses and {len(values)} {name}; expected one for each."
-                )
-        if controls.motion is None:
-            before = [] if state.last_pose is None else [state.last_pose]
-            motion = trajectory.sweep_motion(np.array([*before, *poses]))[len(before) :]
+            images, how = on_model_grid(sources), "dynamic" if frozen else "rolling" if causal else "static"
+            world, origin_m = self._filled_world(sources, images, how)
+            course = course._replace(origin_m=origin_m, pose_phase=sources.pose_phase)
         else:
-            motion = trajectory.checked_poses(controls.motion, "the controls' motion")
-        queue = [*state.waiting, *frames_of(trajectory.sweeps(poses, motion, state.pose_phase), controls.boxes)]
-        if not self.causal and (state.committed or len(queue) > self.config.sampler.frames):
-            raise InputError(
-                f"{self.model.name} is bidirectional and makes one clip of at most {self.config.sampler.frames} "
-                f"frames, observed ones included; this run has {state.committed + len(queue)}. "
-                "Select fewer, or use a causal model."
-            )
-        ends_m = controls.map.segments() if controls.map else np.zeros((0, 2, 3))
-        use_layout = controls.map is not None or (controls.boxes is not None and not state.frozen)
-        origin_m = poses[0, :3, 3] if state.origin_m is None else state.origin_m
-        state = state._replace(device=_copy(state.device), waiting=(), origin_m=origin_m, last_pose=poses[-1])
+            world = _empty_world(self.config.memory, self.cache_voxels, 1)
+        observe_key, run_key = jax.random.split(key)
+        device = _initial_state(self.config, self.weights, run_key, world)
+        if not observed:
+            return SimulatorState(device, course)
 
-        done = 0
-        while done < len(queue):
-            frames = queue[done : done + (BLOCK_FRAMES if state.committed else 1)] if self.causal else queue
-            state, range_m = self._advance(state, frames, ends_m, use_layout)
-            new = [image for image, frame in zip(range_m, frames, strict=False) if frame.latents is None]
-            images = (np.asarray(resample(image, self.config.sensor, state.sensor)) for image in new)
-            state, done = state._replace(next_frame=state.next_frame + len(new)), done + len(frames)
-            yield state, [Scan.from_range_image(state.sensor, image, measured=False) for image in images]
+        latents = self._encode(images if observed is sources else on_model_grid(observed), observe_key)
+        frames = frames_of(observed.sweeps(), observed.boxes)
+        known = [frame._replace(latents=z) for frame, z in zip(frames, latents, strict=True)]
+        while causal and len(known) >= (count := BLOCK_FRAMES if course.committed else 1):
+            (course, block), known = self.planner.block(course, known[:count]), known[count:]
+            device, _ = compiled_advance(self.config, self.weights, device, block)
+        last = {"last_pose": observed.path()[0][-1], "next_frame": observed.frames[-1] + 1}
+        return SimulatorState(device, course._replace(waiting=tuple(known), **last))
 
-    def _fill(
-        self, world: World, frames: list[Frame], images: list[np.ndarray], origin_m: Origin, frozen: bool
-    ) -> World:
+    def warm_up(self) -> None:
+        """Compile now what a causal model's steps will run, so that the first of them is as quick as the rest."""
+        if self.planner.causal:
+            state, controls = self.reset(0), Controls(np.eye(4)[None])
+            self.step(state, controls)
+
+    def step(self, state: SimulatorState, controls: Controls, *, donate: bool = False) -> tuple[SimulatorState, Drive]:
+        """Make one scan for each pose of the controls.
+
+        With `donate`, the state is updated in place and cannot be used again. That saves a copy, and half the memory.
+        """
+        blocks = list(self.planner.blocks(state.course, controls))  # bad controls must not cost a donated state
+        device, course, scans = state.usable() if donate else _copy(state.usable()), blocks[-1][0], []
+        for device, made in self._run(device, iter(blocks)):  # noqa: B020, B007
+            scans += made
+        return SimulatorState(device, course), course.drive(controls, scans)
+
+    def scans(self, state: SimulatorState, controls: Controls) -> Iterator[Scan]:
+        """The scans of `step`, as they are made, in memory that does not grow with them. The state is used up."""
+        return (
+            scan for _, made in self._run(state.usable(), self.planner.blocks(state.course, controls)) for scan in made
+        )
+
+    def save(self, state: SimulatorState, path: str | os.PathLike[str]) -> None:
+        """Write a state to one file. It replaces only a file that is itself a saved state."""
+        saving.write_state(path, self.model, state.usable(), state.course)
+
+    def restore(self, path: str | os.PathLike[str]) -> SimulatorState:
+        """A saved state, which goes on exactly as the original would. It needs the same model and K/V frames."""
+
+        def shapes(voxels: int, actors: int) -> State:
+            def empty(weights: Weights) -> State:
+                world = self.config.memory.empty(voxels)
+                world = world._replace(actors=world.actors.resized(actors))
+                return block_step.initial_state(self.config, weights, jax.random.key(0), world)
+
+            return jax.eval_shape(empty, self.weights)
+
+        return SimulatorState(*saving.read_state(path, self.model, shapes))
+
+    def _run(self, device: State, blocks: Iterator[tuple[Course, Block]]) -> Iterator[tuple[State, list[Scan]]]:
+        """The newest state, with the scans of each block. The device works on one while the host reads the last."""
+
+        def fetched(course: Course, block: Block, output: Output) -> list[Scan]:
+            range_m, overflow = jax.device_get(output)
+            require_room(overflow)
+            return course.scans(self.config.sensor, block, range_m)
+
+        unread = None
+        for course, block in blocks:
+            device, output = compiled_advance(self.config, self.weights, device, block)
+            jax.copy_to_host_async(output)
+            if unread:
+                yield device, fetched(*unread)
+            unread = course, block, output
+        if unread:
+            yield device, fetched(*unread)
+
+    def _filled_world(self, sources: Drive, images: list[np.ndarray], how: str) -> tuple[World, Origin | None]:
         """One update for each block of scans: 0:1, 1:5 and so on."""
+        frames, origin_m = frames_of(sources.sweeps(), sources.boxes), None
+        # Actors have room for every source pixel. Rounding up lets runs of a like size share one compilation.
+        world = _empty_world(
+            self.config.memory, self.cache_voxels, 16 * -(-len(frames) // 16) if how == "dynamic" else 1
+        )
         for stop in range(1, len(frames) + BLOCK_FRAMES, BLOCK_FRAMES):
             index = np.arange(BLOCK_FRAMES) + max(stop - BLOCK_FRAMES, 0)
             valid, index = index < min(stop, len(frames)), np.minimum(index, len(frames) - 1)
-            block = [frames[i] for i in index]
-            boxes = stack_boxes(block, origin_m, self._reach_m, self.max_boxes)
-            scans = Scans(np.array([images[i] for i in index]), stack_sweeps(block, origin_m), boxes, valid)  # type: ignore[arg-type]
-            if frozen or not self.causal:
-                world = _freeze(self.config.memory, world, scans, keep_actors=frozen)
-            else:
-                world = _remember(self.config.memory, world, scans)
-        return self._checked(world)
+            block, range_m = [frames[i] for i in index], np.array([images[i] for i in index])
+            origin_m, move_m = self.planner.follow(origin_m, block[0])
+            scans = Scans._make((range_m, stack_sweeps(block, origin_m), self.planner.boxes(block, origin_m), valid))
+            world = _take_in(self.config.memory, how, world, move_m, scans)
+        require_room(world.voxels.overflow)
+        if how == "dynamic":  # an accelerator draws all of their room, so what they left empty is given up
+            room = Actors.room(self.config.sensor, power_of_two(-(-int(world.actors.size) // self._pixels)))
+            world = world._replace(actors=world.actors.resized(room))
+        return world, origin_m
 
     def _encode(self, images: list[np.ndarray], key: Array) -> list[np.ndarray]:
-        length, latents = BLOCK_FRAMES if self.causal else len(images), []
-        past = codec.empty_streams(self.config, self.model.networks["tokenizer"], images=1)[0] if self.causal else None
+        causal, tokenizer = self.planner.causal, self.weights.tokenizer
+        length, latents = BLOCK_FRAMES if causal else len(images), []
+        past = codec.empty_streams(self.config, tokenizer, images=1)[0] if causal else None
         for start in range(0, len(images), length):
             range_m = np.array([images[min(i, len(images) - 1)] for i in range(start, start + length)])
-            encoded, past = _encode_observed(
-                self.config, self.model.networks, past, range_m, jax.random.fold_in(key, start)
-            )
+            encoded, past = _encode_observed(self.config, tokenizer, past, range_m, jax.random.fold_in(key, start))
             latents += list(np.asarray(encoded))
         return latents[: len(images)]
-
-    def _advance(
-        self, state: SimulatorState, frames: list[Frame], ends_m: np.ndarray, use_layout: bool
-    ) -> tuple[SimulatorState, np.ndarray]:
-        assert state.origin_m is not None
-        full = padded(frames, BLOCK_FRAMES) if self.causal else frames
-        blank, valid = np.zeros(self.config.latent_shape, np.float32), np.arange(len(full)) < len(frames)
-        block = block_step.Block._make(
-            (
-                stack_sweeps(full, state.origin_m),
-                stack_boxes(full, state.origin_m, self._reach_m, self.max_boxes),
-                segments_in_reach(ends_m, frames, state.origin_m, self._reach_m, self.max_segments),
-                valid,
-                valid & [frame.latents is not None for frame in full],
-                np.array([blank if frame.latents is None else frame.latents for frame in full]),
-                np.bool_(use_layout),
-                np.bool_(self.causal or state.frozen),  # a bidirectional model has no geometry but frozen geometry
-                np.bool_(not state.frozen),
-            )
-        )
-        device, range_m = _step(self.config, self.model.networks, state.device, block)
-        self._checked(device.world)
-        return state._replace(device=device, committed=state.committed + len(frames)), np.asarray(range_m)
-
-    def _checked(self, world: World) -> World:
-        if int(world.voxels.overflow):
-            raise InputError(
-                f"The voxel cache is full at {world.voxels.table.capacity} voxels; expected room for the whole run. "
-                "Simulate fewer frames, or give the Simulator more cache_voxels."
-            )
-        return world

@@ -1,5 +1,6 @@
 """The block step. Generation, forecasting and resimulation are this one pure function, given different evidence."""
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -9,22 +10,30 @@ from jaxtyping import Array, Bool, Float, Int
 from lidarverse_data.poses import Sweep
 from lidarverse_jax.memory.ring import Ring
 from lidarverse_jax.memory.spatial import Scans, World
-from lidarverse_jax.models import codec, visibility
+from lidarverse_jax.models import codec, streaming_dit
+from lidarverse_jax.models.codec import Clips, Variables
 from lidarverse_jax.models.config import ModelConfig
-from lidarverse_jax.models.dit import Conditions, DiT, Latents, clean_estimate
+from lidarverse_jax.models.dit import Conditions, Latents, clean_estimate
 from lidarverse_jax.models.initial import Networks
+from lidarverse_jax.models.streaming_dit import Memory
 from lidarverse_jax.models.tokenizer import Stream
+from lidarverse_jax.models.visibility import BLOCK_FRAMES
 from lidarverse_jax.rendering.layout import BoxSlots, Segments
-from lidarverse_jax.rendering.loops import batch_max
+from lidarverse_jax.rendering.loops import if_needed
 from lidarverse_jax.rendering.points import RangeImages
-from lidarverse_jax.simulation.samplers import sample
+from lidarverse_jax.simulation.samplers import ladder, sample
+
+
+class Weights(NamedTuple):
+    tokenizer: Variables
+    dit: streaming_dit.Weights
 
 
 class State(NamedTuple):
     key: Array
     frame: Int[Array, ""]  # how many frames lie behind
     world: World
-    keys_values: Ring
+    memory: Memory | None  # a bidirectional model has none
     encoder: Ring  # the layout and geometry streams, as a batch of two
     decoder: Ring
 
@@ -32,10 +41,11 @@ class State(NamedTuple):
 class Block(NamedTuple):
     """The controls of one block: four frames for a causal model, and the whole clip for a bidirectional one."""
 
+    origin_m: Float[Array, " 3"]  # where the origin of what follows lies, seen from that of the block before
     sweeps: Sweep
     boxes: BoxSlots
     map: Segments
-    valid: Bool[Array, " t"]  # valid frames come first; the first block of a causal run has one
+    valid: Bool[Array, " t"]  # valid frames come first; the first block of a causal run has one. With none, it idles
     known: Bool[Array, " t"]
     observed: Float[Array, "t h w z"]  # the latents of the known frames
     use_layout: Bool[Array, ""]
@@ -43,67 +53,122 @@ class Block(NamedTuple):
     remember: Bool[Array, ""]  # whether generated frames enter the voxel cache
 
 
-def initial_state(config: ModelConfig, networks: Networks, key: Array, world: World) -> State:
+def prepare(config: ModelConfig, networks: Networks) -> Weights:
+    """The networks in the form that the step reads, on the device."""
     assert config.dit is not None
-    latents, known = jnp.zeros((1, 1, *config.latent_shape)), jnp.zeros((1, 1), bool)
-    conditions = Conditions(latents, latents, known, jnp.zeros(1, jnp.int32))
-    _, entries = jax.eval_shape(DiT(config.dit).apply, networks["dit"], latents, jnp.zeros((1, 1)), conditions)
-    ring = Ring.empty(config.sampler.frames if config.sampler.visibility == "causal" else 0, entries)
+    dit = streaming_dit.prepare(config.dit, networks["dit"], ladder(config.sampler), config.sensor_id)
+    return Weights(jax.device_put(networks["tokenizer"]), dit)
+
+
+def initial_state(config: ModelConfig, weights: Weights, key: Array, world: World) -> State:
+    assert config.dit is not None
+    memory, follows = None, config.conventions.sink_distance is not None
+    if config.sampler.visibility == "causal":
+        memory = streaming_dit.empty_memory(
+            config.dit, config.sampler.frames, config.latent_shape, sink_follows=follows
+        )
     return State(
-        key, jnp.zeros((), jnp.int32), world, ring, *codec.empty_streams(config, networks["tokenizer"], images=2)
+        key, jnp.zeros((), jnp.int32), world, memory, *codec.empty_streams(config, weights.tokenizer, images=2)
     )
 
 
-def encode_conditions(
-    config: ModelConfig, networks: Networks, state: State, block: Block, key: Array
-) -> tuple[Conditions, Ring]:
-    """Draw the layout and the geometry at the block's poses, and encode them as streams."""
+def _keys(state: State) -> Array:
+    """For the conditions and for the sampler."""
+    return jax.random.split(jax.random.fold_in(state.key, state.frame))
+
+
+def _positions(state: State, block: Block) -> Int[Array, " t"]:
+    return state.frame + jnp.arange(len(block.valid))
+
+
+def draw(config: ModelConfig, weights: Weights, state: State, block: Block, _: None) -> tuple[State, Clips]:
+    """The layout and the geometry at the block's poses."""
+    world = config.memory.move_origin(state.world, block.origin_m)
     layout = config.draw_layout(
         block.sweeps,
         block.map._replace(valid=block.map.valid & block.use_layout),
         block.boxes._replace(valid=block.boxes.valid & block.use_layout),
     )
-    images = jnp.stack([layout, config.memory.render(state.world, block.sweeps, block.boxes)])
-    noise = jax.random.normal(key, (2, *block.observed.shape))
-    latents, encoder = codec.encode(config, networks["tokenizer"], images, noise, Stream(state.encoder, block.valid))
-    sensor = jnp.full(1, config.sensor_id)
-    return Conditions(
-        latents[:1] * block.use_layout, latents[1:] * block.use_geometry, block.known[None], sensor
-    ), encoder
+    return state._replace(world=world), jnp.stack([layout, config.memory.render(world, block.sweeps, block.boxes)])
 
 
-def step(config: ModelConfig, networks: Networks, state: State, block: Block) -> tuple[State, RangeImages]:
-    """Make one block of scans, in metres on the model's grid. What it returns for known frames is a reconstruction."""
-    assert config.dit is not None
-    network, ring = DiT(config.dit), state.keys_values
-    condition_key, sample_key = jax.random.split(jax.random.fold_in(state.key, state.frame))
-    conditions, encoder = encode_conditions(config, networks, state, block, condition_key)
-    positions, generated = state.frame + jnp.arange(len(block.valid)), block.valid & ~block.known
+def encode(
+    config: ModelConfig, weights: Weights, state: State, block: Block, images: Clips
+) -> tuple[State, Conditions]:
+    noise = jax.random.normal(_keys(state)[0], (2, *block.observed.shape))
+    latents, encoder = codec.encode(config, weights.tokenizer, images, noise, Stream(state.encoder, block.valid))
+    layout, geometry = latents[:1] * block.use_layout, latents[1:] * block.use_geometry
+    conditions = Conditions(layout, geometry, block.known[None], jnp.full(1, config.sensor_id))
+    return state._replace(encoder=encoder), conditions
 
-    def call(x: Latents, sigma: Array, given: Conditions) -> Any:
-        return network.apply(
-            networks["dit"], x, sigma, given, positions, visibility.cached(ring, block.valid), ring.entries
-        )
 
-    def denoise(x: Latents, sigma: Array) -> Latents:
-        prediction = call(x, sigma, conditions)[0]
-        if config.sampler.guidance != 1:  # away from a call without the layout or, if there is none, the geometry
-            blind = conditions._replace(layout=jnp.zeros_like(x), geometry=conditions.geometry * block.use_layout)
-            unguided = call(x, sigma, blind)[0]
-            prediction = unguided + config.sampler.guidance * (prediction - unguided)
-        return clean_estimate(network.config, x, sigma, prediction)
-
-    latents = jax.lax.cond(
-        batch_max(generated.any()),
-        lambda: sample(config.sampler, denoise, block.observed[None], conditions.known, sample_key),
-        lambda: block.observed[None],
+def denoise(
+    config: ModelConfig, weights: Weights, state: State, block: Block, conditions: Conditions
+) -> tuple[State, tuple[Latents, Conditions]]:
+    dit, memory, sampler = config.dit, state.memory, config.sampler
+    assert dit is not None
+    call = functools.partial(
+        streaming_dit.call, dit, weights.dit, positions=_positions(state, block), valid=block.valid
     )
-    _, entries = call(latents, jnp.zeros(conditions.known.shape), conditions)
-    range_m, decoder = codec.decode(config, networks["tokenizer"], latents, Stream(state.decoder, block.valid))
+    if memory is not None and config.conventions.sink_distance is not None:
+        distance = max(config.conventions.sink_distance, sampler.frames + BLOCK_FRAMES - 1)  # behind all the others
+        memory = streaming_dit.place_sink(dit, memory, jnp.maximum(state.frame + BLOCK_FRAMES - 1 - distance, 0))
+
+    def estimate(x: Latents, level: Array, memory: Memory | None) -> tuple[Latents, Memory | None]:
+        prediction, memory = call(memory, x, level, conditions)
+        if sampler.guidance != 1:  # away from a call without the layout or, if there is none, the geometry
+            blind = conditions._replace(layout=jnp.zeros_like(x), geometry=conditions.geometry * block.use_layout)
+            x, prediction, memory = jax.lax.optimization_barrier((x, prediction, memory))  # both write the same room
+            unguided, memory = call(memory, x, level, blind)
+            prediction = unguided + sampler.guidance * (prediction - unguided)
+        return clean_estimate(dit, x, jnp.asarray(ladder(sampler))[level], prediction), memory
+
+    latents, memory = if_needed(
+        (block.valid & ~block.known).any(),
+        lambda given: sample(sampler, estimate, given[1], given[0], conditions.known, _keys(state)[1]),
+        (block.observed[None], memory),
+    )
+    return state._replace(memory=memory), (latents, conditions)
+
+
+def commit(
+    config: ModelConfig, weights: Weights, state: State, block: Block, made: tuple[Latents, Conditions]
+) -> tuple[State, Latents]:
+    """One more call, on the clean latents. Its prediction is not used, so it ends at the last layer's K and V."""
+    (latents, conditions), positions = made, _positions(state, block)
+    if config.dit is None or state.memory is None:
+        return state, latents
+    clean = jnp.full(conditions.known.shape, config.sampler.steps)
+    _, memory = streaming_dit.call(
+        config.dit, weights.dit, state.memory, latents, clean, conditions, positions, block.valid
+    )
+    return state._replace(memory=memory and streaming_dit.keep(memory, positions, block.valid)), latents
+
+
+def decode(
+    config: ModelConfig, weights: Weights, state: State, block: Block, latents: Latents
+) -> tuple[State, RangeImages]:
+    range_m, decoder = codec.decode(config, weights.tokenizer, latents, Stream(state.decoder, block.valid))
+    return state._replace(decoder=decoder), range_m[0]
+
+
+def remember(
+    config: ModelConfig, weights: Weights, state: State, block: Block, range_m: RangeImages
+) -> tuple[State, RangeImages]:
     world = state.world
     if config.sampler.visibility == "causal":
-        world = config.memory.remember(world, Scans(range_m[0], block.sweeps, block.boxes, generated & block.remember))
-    committed = ring.append(positions, block.valid, entries, sink=1)
-    return State(state.key, state.frame + block.valid.sum(), world, committed, encoder, decoder), codec.gate(
-        config, range_m[0]
-    )
+        kept = block.valid & ~block.known & block.remember
+        world = config.memory.remember(world, Scans(range_m, block.sweeps, block.boxes, kept))
+    return state._replace(world=world, frame=state.frame + block.valid.sum()), codec.gate(config, range_m)
+
+
+STAGES = draw, encode, denoise, commit, decode, remember  # each takes what the one before it made
+
+
+def step(config: ModelConfig, weights: Weights, state: State, block: Block) -> tuple[State, RangeImages]:
+    """Make one block of scans, in metres on the model's grid. What it returns for known frames is a reconstruction."""
+    made: Any = None
+    for stage in STAGES:
+        with jax.named_scope(stage.__name__):
+            state, made = stage(config, weights, state, block, made)
+    return state, made

@@ -21,14 +21,14 @@ from lidarverse_data.trajectory import Poses
 from lidarverse_jax.memory.hash_table import power_of_two
 from lidarverse_jax.models.visibility import BLOCK_FRAMES
 from lidarverse_jax.rendering.resample import resample
+from lidarverse_jax.simulation.course import Controls
 from lidarverse_jax.simulation.frames import frames_of
 from lidarverse_jax.simulation.raycast import raycast
-from lidarverse_jax.simulation.simulator import Controls, Simulator
+from lidarverse_jax.simulation.simulator import MAX_CACHE_VOXELS, Simulator
 from lidarverse_jax.streets.drives import procedural_drive
 from lidarverse_jax.weights.package import Model
 
 MAX_SHIFT_M = 100.0
-_MAX_CACHE_VOXELS = 2**25
 
 
 class Rollout(NamedTuple):
@@ -107,8 +107,8 @@ def _last_run(drive: Drive, sources: Drive, before: int) -> list[int]:
 def _model_scans(model: Model, route: Drive, evidence: _Evidence, sensor: Sensor, seed: int) -> Iterator[Scan]:
     simulator, prefix = Simulator(model, sensor=sensor), evidence.prefix
     grid, known = simulator.config.sensor, len(prefix or ())
-    most_voxels = (len(evidence.sources or ()) + len(route) * (not evidence.frozen) // 2) * grid.rows * grid.columns
-    simulator.cache_voxels = max(simulator.cache_voxels, min(power_of_two(most_voxels), _MAX_CACHE_VOXELS))
+    most_voxels = len(evidence.sources or ()) * evidence.frozen * grid.rows * grid.columns  # none may be forgotten
+    simulator.cache_voxels = max(simulator.cache_voxels, min(power_of_two(most_voxels), MAX_CACHE_VOXELS // 4))
     state = simulator.reset(seed, prefix, sources=evidence.sources, frozen=evidence.frozen)
 
     replayed = [frame for frame in route.frames[:known] if prefix and frame in prefix.frames]
@@ -121,12 +121,14 @@ def _model_scans(model: Model, route: Drive, evidence: _Evidence, sensor: Sensor
             range_m = np.asarray(resample(scan.range_image(prefix.sensor), prefix.sensor, sensor))
             yield Scan.from_range_image(sensor, range_m, measured=True)
     if route := route[len(replayed) :]:
-        spare = (1 - known - len(route)) % BLOCK_FRAMES if simulator.causal else 0  # models learn from whole blocks
+        spare = (
+            (1 - known - len(route)) % BLOCK_FRAMES if simulator.planner.causal else 0
+        )  # models learn from whole blocks
         poses, motion = trajectory.continued(*route.path(), spare)
         boxes = route.boxes and route.boxes + route.boxes[-1:] * spare
         controls = Controls(poses, boxes, None if evidence.sources else route.map, motion)
-        blocks = simulator.blocks(state._replace(pose_phase=route.pose_phase), controls)
-        yield from itertools.islice((scan for _, scans in blocks for scan in scans), len(route))
+        state = state._replace(course=state.course._replace(pose_phase=route.pose_phase))
+        yield from itertools.islice(simulator.scans(state, controls), len(route))
 
 
 def _rollout(
@@ -169,6 +171,7 @@ def _rollout(
         "sensor": output.name,
         "resampled_from": None if grid == output else f"{grid.name} ({grid.rows}x{grid.columns})",
         "sampler": model.config and dataclasses.asdict(model.config.sampler),
+        "precision": model.config and model.precision,
     }
     return Rollout(dataclasses.replace(plan, scan=_not_made, sensor=output, format="lidarverse", run=record), scans)
 

@@ -9,7 +9,6 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Self
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import safetensors
 import safetensors.numpy
@@ -17,7 +16,7 @@ from etils import epath
 from flax.traverse_util import flatten_dict, unflatten_dict
 
 from lidarverse_data.errors import InputError, reading
-from lidarverse_jax.models.config import ModelConfig
+from lidarverse_jax.models.config import ModelConfig, Precision
 from lidarverse_jax.models.initial import Networks, network_shapes
 from lidarverse_jax.weights import settings
 
@@ -29,21 +28,35 @@ STACKED = "dit/params/blocks/"  # a scanned stack in memory, and one tensor `NAM
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Model:
-    """A configuration and its weights. The `raycast` baseline has neither."""
+    """A configuration and its weights, which stay on the host. The `raycast` baseline has neither."""
 
     name: str
     config: ModelConfig | None
     networks: Networks = dataclasses.field(repr=False)
     fingerprint: str | None = None
+    precision: Precision = "default"
 
-    def with_sampler(self, *, steps: int | None = None, guidance: float | None = None) -> Self:
-        changes: dict[str, Any] = {k: v for k, v in {"steps": steps, "guidance": guidance}.items() if v is not None}
-        if not changes:
+    def with_options(
+        self,
+        *,
+        steps: int | None = None,
+        guidance: float | None = None,
+        kv_frames: int | None = None,
+        precision: Precision | None = None,
+    ) -> Self:
+        """The same weights, sampled in another way. `None` leaves a setting as it is."""
+        asked = {"steps": steps, "guidance": guidance, "kv_frames": kv_frames, "precision": precision}
+        if not (named := [name for name, value in asked.items() if value is not None]):
             return self
         if self.config is None:
-            raise InputError(f"{self.name} does not sample, so {' and '.join(changes)} cannot be set. Leave it out.")
-        sampler = dataclasses.replace(self.config.sampler, **changes)
-        return dataclasses.replace(self, config=dataclasses.replace(self.config, sampler=sampler))
+            raise InputError(f"{self.name} does not sample, so {' and '.join(named)} cannot be set. Leave it out.")
+        if kv_frames is not None and self.config.sampler.visibility != "causal":
+            raise InputError(f"{self.name} is bidirectional and keeps no K/V frames. Leave kv_frames out.")
+        self.config.with_precision(precision or self.precision)  # refuses an unknown one now
+        changes: dict[str, Any] = {"steps": steps, "guidance": guidance, "frames": kv_frames}
+        sampler = dataclasses.replace(self.config.sampler, **{k: v for k, v in changes.items() if v is not None})
+        config = dataclasses.replace(self.config, sampler=sampler)
+        return dataclasses.replace(self, config=config, precision=precision or self.precision)
 
 
 class Tensor(NamedTuple):
@@ -72,12 +85,11 @@ def check_fit(shapes: Networks, tensors: Mapping[str, Tensor], source: object) -
 
 
 def assemble(shapes: Networks, tensors: Mapping[str, Tensor], source: object) -> Networks:
-    """Put the tensors on the device, one parameter at a time."""
     check_fit(shapes, tensors, source)
     leaves = {}
     for name, leaf in flatten_dict(shapes, sep="/").items():
         layers = [tensors[part].read() for part in _layers(name, leaf.shape)]
-        leaves[name] = jnp.asarray(np.stack(layers) if name.startswith(STACKED) else layers[0])
+        leaves[name] = np.stack(layers) if name.startswith(STACKED) else np.array(layers[0])
     return unflatten_dict(leaves, sep="/")
 
 

@@ -85,6 +85,7 @@ def _sampler(description: dict[str, Any]) -> Sampler:
             shift,
             description.get("sde_eta", 1.0),
             frames=description.get("kv_cache_frames", 9),
+            ladder_steps=description.get("num_steps", 4),
         ),
     }
     return by_stage[description["stage"]]

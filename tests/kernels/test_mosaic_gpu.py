@@ -8,29 +8,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.experimental import topologies
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from lidarverse_kernels import neighborhood_attention
+from lidarverse_kernels.devices import offline_h100s
 
 kernel = functools.partial(neighborhood_attention, implementation="mosaic_gpu")
 needs_interpreter = pytest.mark.skipif(not hasattr(plgpu, "InterpretGPUParams"), reason="needs jax 0.11.2 or newer")
 needs_compiler = pytest.mark.skipif(not importlib.util.find_spec("jax_cuda13_plugin"), reason="needs jax[cuda13]")
-
-H100 = """
-platform_name: "CUDA"
-device_description_str: "NVIDIA H100 80GB HBM3"
-gpu_device_info {
-  cuda_compute_capability { major: 9 feature_extension: ACCELERATED_FEATURES }
-  runtime_version: "13.0.0" dnn_version: "9.23.0"
-  core_count: 132 fpus_per_core: 128 clock_rate_ghz: 1.98
-  threads_per_warp: 32 threads_per_block_limit: 1024 threads_per_core_limit: 2048
-  registers_per_block_limit: 65536 registers_per_core_limit: 65536
-  shared_memory_per_block: 49152 shared_memory_per_block_optin: 232448 shared_memory_per_core: 233472
-  block_dim_limit_x: 2147483647 block_dim_limit_y: 65535 block_dim_limit_z: 65535
-  l2_cache_size: 52428800 memory_bandwidth: 3352320000000 device_memory_size: 84942979072
-}
-"""
 
 
 def inputs(shape, dtype=jnp.bfloat16):
@@ -92,7 +77,7 @@ def test_lowers_for_cuda():
 @pytest.mark.parametrize("shape", [(8, 64, 512, 4, 32), (8, 32, 256, 16, 16), (8, 16, 128, 2, 64)])
 def test_compiles_for_an_h100_without_spills(shape, tmp_path, monkeypatch):
     monkeypatch.setenv("MOSAIC_GPU_DUMP_TO", str(tmp_path))
-    devices = topologies.get_topology_desc(platform="cuda", target_config=H100, topology="1x1x1").devices
+    devices = offline_h100s()
     x = jax.ShapeDtypeStruct(shape, jnp.bfloat16, sharding=jax.NamedSharding(jax.sharding.Mesh(devices, "x"), jax.P()))
     with jax.default_device(devices[0]):
         jax.jit(kernel).lower(x, x, x).compile()

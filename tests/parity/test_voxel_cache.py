@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import parity_files as files
+from helpers import stored_voxels
 from lidarverse_data.geometry import look_up
 from lidarverse_data.poses import Sweep
 from lidarverse_data.sensor import Sensor
@@ -46,7 +47,7 @@ def annotated_clip():
 
 
 @pytest.mark.parametrize("case", SETTINGS["cases"])
-def test_rolling_cache(case):
+def test_rolling_cache(case, each_form_of_loop):
     config, offsets = config_of(case), IO[f"{case}/offsets"]
     update, clear = (jax.jit(f, static_argnums=(1, 2)) for f in (voxel_cache.update, voxel_cache.clear_free_space))
     render = jax.jit(lambda cache, sweeps: finish(voxel_cache.render(cache, config, SENSOR, sweeps, clip_to_fan=False)))
@@ -60,18 +61,19 @@ def test_rolling_cache(case):
         if stop > len(IO["scans"]):
             break
         range_m, last_sweep = metres(IO["scans"][frames]), jax.tree.map(lambda pose: pose[-1], sweeps)
-        cleared = clear(cache, config, SENSOR, last_sweep, range_m[-1], True).observations
-        assert np.count_nonzero(cache.observations - cleared) == IO[f"{case}/num_removed"][number]
+        cleared = clear(cache, config, SENSOR, last_sweep, range_m[-1], True)
+        assert cache.store.filled.sum() - cleared.store.filled.sum() == IO[f"{case}/num_removed"][number]
         cache = update(cache, config, SENSOR, sweeps, range_m, valid)
 
-        held, rows = jax.device_get(cache), slice(offsets[number], offsets[number + 1])
-        live = np.flatnonzero(held.observations)
-        order = live[np.lexsort(held.table.keys[live].T[::-1])]
-        np.testing.assert_array_equal(held.table.keys[order], IO[f"{case}/keys"][rows])
-        np.testing.assert_allclose(held.point_m[order], IO[f"{case}/points"][rows], atol=2e-4, rtol=0)
+        held, rows = stored_voxels(cache), slice(offsets[number], offsets[number + 1])
+        point_m = np.stack(held.point_m, axis=-1)
+        keys = np.floor(point_m / np.float32(config.voxel_m))
+        order = np.lexsort(keys.T[::-1])
+        np.testing.assert_array_equal(keys[order], IO[f"{case}/keys"][rows])
+        np.testing.assert_allclose(point_m[order], IO[f"{case}/points"][rows], atol=2e-4, rtol=0)
         for name in "observations", "misses", "source_frame":
             np.testing.assert_array_equal(getattr(held, name)[order], IO[f"{case}/{name}"][rows], err_msg=name)
-        assert np.count_nonzero(held.candidate_observations) == IO[f"{case}/num_candidates"][number]
+        assert np.count_nonzero(cache.candidates.observations) == IO[f"{case}/num_candidates"][number]
 
 
 def test_beam_tables():
@@ -90,7 +92,7 @@ def test_refined_lookup(place):
     np.testing.assert_array_equal(np.stack([pixel.row, pixel.column], axis=-1), IO["refine/row_column"])
 
 
-def test_moving_pixels():
+def test_moving_pixels(each_form_of_loop):
     clip = annotated_clip()
     slot = jax.jit(moving_slot, static_argnums=0)(SENSOR, clip.sweeps, clip.range_m, clip.boxes)
     np.testing.assert_array_equal(slot >= 0, IO["in_moving_box"])
@@ -104,7 +106,7 @@ def test_static_background():
 
 
 @pytest.mark.parametrize("kind", ["static", "dynamic"])
-def test_frozen(kind):
+def test_frozen(kind, each_form_of_loop):
     config = CacheConfig(SETTINGS["frozen_voxel_m"], SETTINGS["frozen_radius_m"])
     memory, clip, sources = (
         SpatialMemory(SENSOR, config, clip_to_fan=False),

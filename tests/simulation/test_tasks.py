@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import lidarverse_jax as lv
-from helpers import ground_and_wall, poses_ahead, scan_bytes
+from helpers import compilations, ground_and_wall, poses_ahead, scan_bytes
 from lidarverse_data.geometry import inside_box, lift
 from lidarverse_data.poses import from_euler
 from lidarverse_data.scene import NO_BOXES
@@ -139,24 +139,17 @@ def test_guidance_changes_the_result(mini, street):
 
 
 def test_a_second_block_compiles_nothing(mini, street):
-    simulator, compiled = lv.Simulator(mini), []
-
-    def listen(event, *_, **__):
-        compiled.extend([event] * ("/compile/" in event))
-
     def controls(frames):
         return lv.Controls(street.poses[frames], street.boxes[frames], street.map)
 
+    simulator = lv.Simulator(mini)
     state, _ = simulator.step(simulator.reset(jax.random.key(0)), controls(slice(1)))
-    jax.monitoring.register_event_duration_secs_listener(listen)
-    try:
+    with compilations() as compiled:
         for frames in slice(1, 5), slice(5, 7), slice(7, 20):
             state, scans = simulator.step(state, controls(frames))
         assert compiled == []
         jax.jit(lambda x: x + 1)(1)
         assert compiled  # the listener does hear
-    finally:
-        jax.monitoring.unregister_event_duration_listener(listen)
     assert scans.frames == tuple(range(7, 20))
 
 

@@ -1,0 +1,68 @@
+"""The benchmarks. Each checks its result, then times it beside its peers."""
+
+import json
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+from lidarverse_jax.cli import options, output
+
+app = typer.Typer(help="Check a part, then time it beside its peers.", no_args_is_help=True, rich_markup_mode=None)
+
+
+def _show(rows: dict[str, dict[str, Any]], as_json: bool) -> None:
+    from lidarverse_jax.bench.measure import device_name
+
+    if as_json:
+        print(json.dumps({"device": device_name(), "rows": rows}))
+    else:
+        output.table(device_name(), rows)
+
+
+@app.command()
+def rollout(
+    model: Annotated[
+        str | None,
+        Option(help="A causal model, or random-2b: the released size. By default that, and mini on a CPU."),
+    ] = None,
+    scans: Annotated[str | None, Option(metavar="ROWSxCOLUMNS", help="The size, if not the model's own.")] = None,
+    blocks: Annotated[int, Option(help="How many blocks of four frames are timed.")] = 50,
+    streams: Annotated[int, Option(help="How many runs step together, over all devices.")] = 1,
+    steps: options.Steps = None,
+    kv_frames: options.KvFrames = None,
+    precision: options.Precision = None,
+    stages: Annotated[bool, Option(help="Also time each stage alone, and PyTorch's DiT if it is installed.")] = True,
+    as_json: options.Json = False,
+) -> None:
+    """Time a steady rollout along a procedural street, from controls to points on the host."""
+    import jax
+
+    from lidarverse_jax.bench import workloads
+    from lidarverse_jax.bench.rollout import bench_rollout
+
+    chosen = workloads.model_for(model or ("mini" if jax.default_backend() == "cpu" else workloads.STUDENT), scans)
+    chosen = chosen.with_options(steps=steps, kv_frames=kv_frames, precision=precision)
+    with output.waiting("bench rollout"):
+        rows = bench_rollout(chosen, blocks=blocks, streams=streams, stages=stages)
+    _show(rows, as_json)
+
+
+@app.command()
+def cache(
+    path: Annotated[Path | None, Argument(metavar="[DRIVE]", help="By default a procedural street at 64x1024.")] = None,
+    frames: Annotated[int, Option(min=8, max=2000, help="At most this many of its first frames.")] = 108,
+    capacity: Annotated[int, Option(min=1, max=2**27, help="Of the cache, in voxels.")] = 2**23,
+    drive: options.DriveName = None,
+    as_json: options.Json = False,
+) -> None:
+    """Time the voxel cache, with four renders and an update for each block, beside sort-based NumPy."""
+    from lidarverse_data.readers import read_drive
+    from lidarverse_jax.bench import workloads
+    from lidarverse_jax.bench.cache import bench_cache
+
+    with output.waiting("bench cache"):
+        log = read_drive(path, drive)[:frames] if path else workloads.street("kitti_hdl64e", frames)
+        rows = bench_cache(log, capacity)
+    _show(rows, as_json)

@@ -1,0 +1,28 @@
+"""Matrix products in float8 (e4m3), with a scale for each token and for each output channel."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+_LARGEST = float(jnp.finfo(jnp.float8_e4m3fn).max)
+
+
+class Quantised(NamedTuple):
+    """Rows of numbers. A kernel is stored as (out, in), the only layout that Hopper multiplies in float8."""
+
+    values: Float[Array, "*rows n"]
+    scale: Float[Array, "*rows 1"]
+
+
+def quantise(rows: Float[Array, "*rows n"]) -> Quantised:
+    wide = rows.astype(jnp.float32)
+    scale = jnp.maximum(jnp.abs(wide).max(axis=-1, keepdims=True), 1e-12) / _LARGEST
+    # The type has no infinity, so a value that rounding took past the largest would become NaN.
+    return Quantised(jnp.clip(wide * (1 / scale), -_LARGEST, _LARGEST).astype(jnp.float8_e4m3fn), scale)
+
+
+def project(x: Float[Array, "*tokens n"], kernel: Quantised) -> Float[Array, "*tokens out"]:
+    tokens = quantise(x)
+    product = jnp.einsum("...n,on->...o", tokens.values, kernel.values, preferred_element_type=x.dtype)
+    return (product * (tokens.scale * kernel.scale[:, 0])).astype(x.dtype)
