@@ -54,7 +54,7 @@ class Points(NamedTuple):
 class VoxelCache(NamedTuple):
     store: VoxelStore
     candidates: Points  # (updates, pixels of an update), the newest update last
-    latest: Points  # the newest scan, if the configuration draws it
+    latest: Points | None  # the newest scan, if the configuration draws it
     frames: Int[Array, ""]  # how many have been inserted
     overflow: Int[Array, ""]  # voxels that were lost for want of room, other than those far behind
 
@@ -65,7 +65,7 @@ class VoxelCache(NamedTuple):
         return cls(
             store=VoxelStore.empty(capacity),
             candidates=Points.none(config.candidate_updates, block_frames * pixels),
-            latest=Points.none(pixels * config.include_latest),
+            latest=Points.none(pixels) if config.include_latest else None,
             frames=jnp.zeros((), jnp.int32),
             overflow=jnp.zeros((), jnp.int32),
         )
@@ -77,8 +77,12 @@ def _key(config: CacheConfig, point_m: Components) -> Keys:
 
 def move_origin(cache: VoxelCache, to_m: Float[Array, " 3"]) -> VoxelCache:
     """The same geometry about a new origin. Move it by whole voxels, so that their grid stays where it is."""
-    candidates, latest = (p._replace(point_m=relative_to(p.point_m, to_m)) for p in (cache.candidates, cache.latest))
-    return cache._replace(store=cache.store.move_origin(to_m), candidates=candidates, latest=latest)
+
+    def moved(points: Points) -> Points:
+        return points._replace(point_m=relative_to(points.point_m, to_m))
+
+    store = cache.store.move_origin(to_m)
+    return cache._replace(store=store, candidates=moved(cache.candidates), latest=cache.latest and moved(cache.latest))
 
 
 def _within(point_m: Components, poses: Float[Array, "t 4 4"], radius_m: float) -> Bool[Array, "*n"]:
@@ -102,7 +106,7 @@ def render(cache: VoxelCache, config: CacheConfig, sensor: Sensor, sweeps: Sweep
         return draw(canvas, jax.tree.map(jnp.ravel, Points(voxels.point_m, voxels.observations * turn.live[:, None])))
 
     canvas = for_each(chunks_in_reach(cache, config, sweeps.world_from_start), draw_chunks, blank(sensor, sweeps))
-    return draw(canvas, cache.latest) if config.include_latest else canvas
+    return draw(canvas, cache.latest) if cache.latest and config.include_latest else canvas
 
 
 def clear_free_space(
