@@ -30,15 +30,18 @@ def _rollout(rows: int, *options: str) -> tuple[str, ...]:
 # A part is the arguments of pytest, or of the command line.
 PARTS = {
     "parity": ("pytest", "tests/parity"),
-    "kernels": ("pytest", "tests/kernels/test_dense.py"),
+    "kernels": ("pytest", "tests/kernels/test_dense.py", "tests/kernels/test_attention.py"),
+    "attention": ("bench", "attention", "--no-sweep"),
     "rollout_64_bf16": _rollout(64),
     "rollout_64_fp8": _rollout(64, "--precision", "float8", "--no-stages"),
     "rollout_128_bf16": _rollout(128),
     "rollout_128_fp8": _rollout(128, "--precision", "float8", "--no-stages"),
     "cache": ("bench", "cache"),
+    "attention_sweep": ("bench", "attention", "--beams", "64", "--no-peers"),
 }
 SMALL_PARTS = {
     "parity": ("pytest", "tests/parity/test_dit.py::test_released_angles_and_time_input"),
+    "attention": ("bench", "attention", "--shape", "1x8x48x2x16", "--no-sweep"),
     "rollout": ("bench", "rollout", "--model", "mini", "--blocks", "2", "--precision", "float8"),
     "cache": ("bench", "cache", "--frames", "8", "--capacity", "131072"),
 }

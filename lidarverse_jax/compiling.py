@@ -26,3 +26,5 @@ def use_compilation_cache(folder: str | os.PathLike[str] | None = None) -> None:
         jax.config.update("jax_compilation_cache_dir", str(folder or usual))
         jax.config.update("jax_compilation_cache_max_size", _CACHE_BYTES)
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+    # The attention kernels are partitioned by callbacks, whose addresses would give each process keys of its own.
+    jax.config.update("jax_remove_custom_partitioning_ptr_from_cache_key", True)

@@ -22,6 +22,12 @@ def each_form_of_loop(request):
         yield
 
 
+@pytest.fixture
+def no_races(capfd):
+    yield
+    assert "RACE DETECTED" not in "".join(capfd.readouterr())  # jax 0.11.2 prints races and carries on
+
+
 @pytest.fixture(scope="session")
 def samples():
     if "LIDARVERSE_SAMPLES" not in os.environ:

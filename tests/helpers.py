@@ -1,7 +1,34 @@
 import contextlib
+import importlib.util
+import os
+import subprocess
+import sys
 
 import jax
 import numpy as np
+import pytest
+
+from lidarverse_kernels import devices
+
+needs_compiler = pytest.mark.skipif(not importlib.util.find_spec("jax_cuda13_plugin"), reason="needs jax[cuda13]")
+
+
+def somewhere_to_run(implementation):
+    """The Hopper kernel runs on a Hopper if there is one, and else in Pallas's interpreter, which looks for races."""
+    if implementation != "mosaic_gpu" or devices.compute_capability() == 9:
+        return contextlib.nullcontext()
+    from jax.experimental.pallas import mosaic_gpu as plgpu
+
+    if not hasattr(plgpu, "InterpretGPUParams") or jax.default_backend() != "cpu":
+        pytest.skip("the interpreter needs jax 0.11.2 or newer, on a CPU")
+    return plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams(detect_races=True))
+
+
+def on_cpu_devices(count, file, function):
+    """Calls a function of a test file in a process that has several devices."""
+    settings = {"JAX_NUM_CPU_DEVICES": str(count), "JAX_PLATFORMS": "cpu", "PYTHONPATH": os.pathsep.join(sys.path)}
+    code = f"import runpy; runpy.run_path({file!r})[{function!r}]()"
+    subprocess.run([sys.executable, "-c", code], env=os.environ | settings, check=True)
 
 
 @contextlib.contextmanager

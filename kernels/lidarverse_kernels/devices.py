@@ -39,6 +39,11 @@ def compute_capability() -> float:
     return float(device.compute_capability) if is_nvidia else 0.0
 
 
+def can_run() -> bool:
+    """False while code is compiled for a device that is not there."""
+    return _default_device() in jax.local_devices()
+
+
 def offline_tpu() -> contextlib.AbstractContextManager[Any]:
     """A context in which code is traced for a TPU. It can then be lowered for one, but not compiled."""
     chip = jax.sharding.AbstractDevice("TPU v5p", num_cores=2, platform="tpu")

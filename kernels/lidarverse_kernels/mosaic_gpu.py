@@ -1,124 +1,164 @@
-"""Neighbourhood attention for Hopper GPUs, in Pallas. The forward pass is a kernel; gradients come from `xla`.
+"""Neighbourhood attention for Hopper GPUs, in Pallas: a forward pass, and two backward passes with no atomics.
 
-One warpgroup takes a tile of 4x16 queries. Its keys are strips of 8 columns, which TMA fetches whole and which wrap
-at the seam by their index alone. It walks over them with an online softmax.
+Logits are kept in units of log 2, so that the exponential is the hardware's own.
 """
 
-import functools
 import math
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from lidarverse_kernels import xla
+from lidarverse_kernels.batching import batchwise
+from lidarverse_kernels.mosaic_plan import TOKENS, Plan
+from lidarverse_kernels.mosaic_walk import PER_NEIGHBOUR, PER_TOKEN, Ref, Tile, walk
+from lidarverse_kernels.selection import hopper_lacks
 
-Ref: TypeAlias = Any  # Pallas has no one public type for its references
+Arrays = tuple[jax.Array, ...]
 
-_TILE_ROWS, _TILE_COLUMNS, _STRIP_COLUMNS = 4, 16, 8
-_QUERIES = _TILE_ROWS * _TILE_COLUMNS  # the height of one wgmma
-_STRIP_ROWS = 8  # a tile's four rows see at most this many
-_KEYS = _STRIP_ROWS * _STRIP_COLUMNS
-_HIDDEN = -1e30  # finite, so that a strip which a query cannot see gives no NaN; the next visible key erases it
+# The rows of a tile; the tiles in a block of queries; and those in a block of keys, which need more registers.
+Tiling = tuple[int, int, int]
+TILINGS: tuple[Tiling, ...] = (4, 2, 1), (4, 1, 2), (4, 4, 3), (2, 1, 1), (2, 2, 2), (8, 4, 3)  # the default first
+_FAR = 1e30  # finite, so that it can be subtracted from itself
 
 
-def _forward(q: jax.Array, k: jax.Array, v: jax.Array, window: tuple[int, int], scale: float) -> jax.Array:
-    batch, rows, columns, heads, dim = q.shape
-    bands, tiles, key_rows = pl.cdiv(rows, _TILE_ROWS), pl.cdiv(columns, _TILE_COLUMNS), max(rows, _STRIP_ROWS)
-    halo = 4 * pl.cdiv(window[1] // 2, 4)
-    strips, ring = (_TILE_COLUMNS + 2 * halo) // _STRIP_COLUMNS, columns // _STRIP_COLUMNS
+def _accumulator(width: int) -> Any:
+    return plgpu.ACC((TOKENS, width), jnp.float32)
 
-    def in_strips(x: jax.Array) -> jax.Array:
-        """Rolled by the halo, so that every tile's keys start on a strip."""
-        x = jnp.pad(jnp.roll(x, halo, axis=2), ((0, 0), (0, key_rows - rows), (0, 0), (0, 0), (0, 0)))
-        x = x.reshape(batch, key_rows, ring, _STRIP_COLUMNS, heads, dim).transpose(0, 4, 2, 1, 3, 5)
-        return x.reshape(batch * heads, ring, key_rows * _STRIP_COLUMNS, dim)
 
-    def kernel(q_ref: Ref, k_ref: Ref, v_ref: Ref, out_ref: Ref, *scratch: Ref) -> None:
-        q_smem, k_smem, v_smem, p_smem, out_smem, q_ready, strip_ready = scratch
-        image, band, tile = (jax.lax.axis_index(name) for name in ("image", "band", "tile"))
-        top = jnp.clip(band * _TILE_ROWS - window[0] // 2, 0, key_rows - _STRIP_ROWS)
-        plgpu.copy_gmem_to_smem(q_ref.at[image, band, tile], q_smem, q_ready)
-        for strip in range(strips):
-            source = image, jax.lax.rem(2 * tile + strip, ring), pl.ds(pl.multiple_of(top * _STRIP_COLUMNS, 8), _KEYS)
-            plgpu.copy_gmem_to_smem(k_ref.at[source], k_smem.at[strip], strip_ready.at[strip])
-            plgpu.copy_gmem_to_smem(v_ref.at[source], v_smem.at[strip], strip_ready.at[strip])
+def _across(x: jax.Array, width: int) -> jax.Array:
+    """A number for each token, repeated along its row."""
+    return jax.lax.broadcast_in_dim(x, (TOKENS, width), (0,))
 
-        index_along = functools.partial(plgpu.broadcasted_iota, jnp.int32, (_QUERIES, _KEYS), layout=plgpu.Layout.WGMMA)
-        query, key = index_along(0), index_along(1)
-        first_row = jnp.clip(band * _TILE_ROWS + (query >> 4) - window[0] // 2, 0, rows - window[0])
-        below = top + (key >> 3) - first_row
-        # A key's column less its query's, in the first strip. Rows out of sight are moved out of the window.
-        across = jnp.where((below >= 0) & (below < window[0]), (key & 7) - (query & 15) - halo, 1 << 20)
 
-        def product(a_smem: Ref, b_smem: Ref, width: int) -> jax.Array:
-            def multiply(accumulator: Ref) -> jax.Array:
-                plgpu.wgmma(accumulator, a_smem, b_smem)
+def _sees(plan: Plan, query_row: jax.Array, key_row: jax.Array) -> jax.Array:
+    below = key_row - plan.first_key_row(query_row)
+    return (below >= 0) & (below < plan.window[0])
+
+
+def _own_statistic(ref: Ref, tile: Tile) -> Ref:
+    return ref.at[tile.image, tile.head, tile.band, tile.number]
+
+
+def _forward(plan: Plan, scale: float, q: jax.Array, k: jax.Array, v: jax.Array) -> list[jax.Array]:
+    """The output, and each query's log-sum-exp."""
+    dim, to_logit = plan.shape[4], scale * math.log2(math.e)
+
+    def attention_forward(tile: Tile, normaliser_ref: Ref) -> Arrays:
+        def visit(row: jax.Array, keys_values: list[Ref], carry: Arrays) -> Arrays:
+            (peak, total, out), seen = carry, _sees(plan, tile.row, row)
+            scores = tile.scores(0, keys_values, masked=True)
+            new_peak = jnp.where(seen, jnp.maximum(peak, scores.max(axis=1) * to_logit), peak)
+            weights = jnp.exp2(scores * to_logit - _across(jnp.where(seen, new_peak, _FAR), plan.span))
+
+            def weighted(accumulator: Ref) -> jax.Array:
+                tile.add_weighted(accumulator, weights, keys_values[1])
                 return accumulator[...]
 
-            return pl.run_scoped(multiply, plgpu.ACC((_QUERIES, width), jnp.float32))
+            fade, more = jnp.exp2(peak - new_peak), weights.sum(axis=1)
+            return new_peak, total * fade + more, out * _across(fade, dim) + pl.run_scoped(weighted, _accumulator(dim))
 
-        def per_query(x: jax.Array, width: int) -> jax.Array:
-            return jax.lax.broadcast_in_dim(x, (_QUERIES, width), (0,))
+        peak, total = (plgpu.layout_cast(jnp.full(TOKENS, value, jnp.float32), PER_TOKEN) for value in (-_FAR, 0))
+        out = plgpu.layout_cast(jnp.zeros((TOKENS, dim), jnp.float32), plgpu.Layout.WGMMA)
+        peak, total, out = tile.fold(visit, (peak, total, out))
+        _own_statistic(normaliser_ref, tile)[...] = peak + jnp.log2(total)
+        return (out * _across(1 / total, dim),)
 
-        def visit(strip: jax.Array, carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
-            peak, total, out = carry
-            plgpu.barrier_wait(strip_ready.at[strip])
-            logits = product(q_smem, k_smem.at[strip].transpose((1, 0)), _KEYS) * (scale * math.log2(math.e))
-            logits = jnp.where(jnp.abs(across + strip * _STRIP_COLUMNS) <= window[1] // 2, logits, _HIDDEN)
-            new_peak = jnp.maximum(peak, logits.max(axis=1))
-            weights, fade = jnp.exp2(logits - per_query(new_peak, _KEYS)), jnp.exp2(peak - new_peak)
-            p_smem[...] = weights.astype(q.dtype)
-            plgpu.commit_smem()
-            out = out * per_query(fade, dim) + product(p_smem, v_smem.at[strip], dim)
-            return new_peak, total * fade + weights.sum(axis=1), out
-
-        plgpu.barrier_wait(q_ready)
-        start = (
-            plgpu.layout_cast(jnp.full(_QUERIES, _HIDDEN, jnp.float32), plgpu.Layout.WGMMA.reduce(1)),
-            plgpu.layout_cast(jnp.zeros(_QUERIES, jnp.float32), plgpu.Layout.WGMMA.reduce(1)),
-            plgpu.layout_cast(jnp.zeros((_QUERIES, dim), jnp.float32), plgpu.Layout.WGMMA),
-        )
-        _, total, out = jax.lax.fori_loop(0, strips, visit, start)
-        out_smem[...] = (out / per_query(total, dim)).astype(q.dtype)
-        plgpu.commit_smem()
-        plgpu.copy_smem_to_gmem(out_smem, out_ref.at[image, band, tile])
-        plgpu.wait_smem_to_gmem(0)
-
-    tiled = jnp.pad(q, ((0, 0), (0, -rows % _TILE_ROWS), (0, -columns % _TILE_COLUMNS), (0, 0), (0, 0)))
-    tiled = tiled.reshape(batch, bands, _TILE_ROWS, tiles, _TILE_COLUMNS, heads, dim).transpose(0, 5, 1, 3, 2, 4, 6)
-    tiled = tiled.reshape(batch * heads, bands, tiles, _QUERIES, dim)
-    swizzled = plgpu.TilingTransform((8, dim)), plgpu.SwizzleTransform(2 * dim)
-    buffers = (_QUERIES, dim), (strips, _KEYS, dim), (strips, _KEYS, dim), (_QUERIES, _KEYS), (_QUERIES, dim)
-    out = plgpu.kernel(
-        kernel,
-        out_type=jax.ShapeDtypeStruct(tiled.shape, q.dtype),
-        scratch_types=[
-            *(plgpu.SMEM(shape, q.dtype, transforms=swizzled) for shape in buffers),
-            plgpu.Barrier(),
-            plgpu.Barrier(num_arrivals=2, num_barriers=strips),
-        ],
-        grid=(batch * heads, bands, tiles),
-        grid_names=("image", "band", "tile"),
-        compiler_params=plgpu.CompilerParams(approx_math=True),
-    )(tiled, in_strips(k), in_strips(v))
-    out = out.reshape(batch, heads, bands, tiles, _TILE_ROWS, _TILE_COLUMNS, dim).transpose(0, 2, 4, 3, 5, 1, 6)
-    return out.reshape(batch, bands * _TILE_ROWS, tiles * _TILE_COLUMNS, heads, dim)[:, :rows, :columns]
+    return walk(plan, attention_forward, [q], [k, v], plan.key_rows, 1, written=[plan.tiled_statistic])
 
 
-def attend(q: jax.Array, k: jax.Array, v: jax.Array, window: tuple[int, int], scale: float) -> jax.Array:
+def _as_tiles(plan: Plan, x: jax.Array) -> jax.Array:
+    """From (batch, heads, rows, columns) to `plan.tiled_statistic`."""
+    batch, heads, bands, tiles, _ = plan.tiled_statistic.shape
+    spare = bands * plan.tile_rows - x.shape[2], tiles * plan.tile_columns - x.shape[3]
+    x = jnp.pad(x, [(0, 0), (0, 0), (0, spare[0]), (0, spare[1])])
+    return x.reshape(batch, heads, bands, plan.tile_rows, tiles, -1).swapaxes(3, 4).reshape(plan.tiled_statistic.shape)
+
+
+def _as_grid(plan: Plan, x: jax.Array) -> jax.Array:
+    batch, heads, bands, tiles, _ = x.shape
+    x = x.reshape(batch, heads, bands, tiles, plan.tile_rows, -1).swapaxes(3, 4)
+    return x.reshape(batch, heads, bands * plan.tile_rows, -1)[:, :, : plan.shape[1], : plan.shape[2]]
+
+
+def _backward(plan: Plan, key_plan: Plan, scale: float, *given: jax.Array) -> list[jax.Array]:
+    """Each pass recomputes the weights. One stays on the queries for dq, the other on the keys for dk and dv."""
+    (q, k, v, out, normaliser, cotangent), dim, to_logit = given, plan.shape[4], scale * math.log2(math.e)
+    # The gradient of a logit is its weight times how far its value's score lies above this mean.
+    mean = jnp.moveaxis((out.astype(jnp.float32) * cotangent.astype(jnp.float32)).sum(axis=-1), 3, 1)
+
+    def attention_queries(tile: Tile, *refs: Ref) -> Arrays:
+        normaliser, mean = (plgpu.load(_own_statistic(ref, tile), layout=PER_TOKEN, optimized=False) for ref in refs)
+
+        def accumulate(dq: Ref) -> Arrays:
+            def visit(row: jax.Array, keys_values: list[Ref], _: None) -> None:
+                shift = _across(jnp.where(_sees(plan, tile.row, row), normaliser, _FAR), plan.span)
+                weights = jnp.exp2(tile.scores(0, keys_values, masked=True) * to_logit - shift)
+                gains = tile.scores(1, keys_values, masked=False) - _across(mean, plan.span)
+                tile.add_weighted(dq, weights * gains, keys_values[0])
+                plgpu.wgmma_wait(0)
+
+            tile.fold(visit, None)
+            return (dq[...] * scale,)
+
+        return pl.run_scoped(accumulate, _accumulator(dim))
+
+    def attention_keys(tile: Tile, normaliser_ref: Ref, mean_ref: Ref) -> Arrays:
+        def down(ref: Ref, row: jax.Array) -> jax.Array:
+            part = ref.at[tile.image, tile.head, row, pl.ds(tile.number * plan.tile_columns, plan.span)]
+            loaded = plgpu.load(part, layout=PER_NEIGHBOUR, optimized=False)
+            return jax.lax.broadcast_in_dim(loaded, (TOKENS, plan.span), (1,))
+
+        def accumulate(dk: Ref, dv: Ref) -> Arrays:
+            def visit(row: jax.Array, streamed: list[Ref], _: None) -> None:
+                (queries, cotangents), normaliser = streamed, down(normaliser_ref, row)
+                hidden = _across(jnp.where(_sees(plan, row, tile.row), 0.0, _FAR), plan.span)
+                weights = jnp.exp2(tile.scores(0, streamed, masked=True) * to_logit - normaliser - hidden)
+                mean = down(mean_ref, row)
+                gains = tile.scores(1, streamed, masked=False) - mean
+                tile.add_weighted(dk, weights * gains, queries)
+                tile.add_weighted(dv, weights, cotangents)
+                plgpu.wgmma_wait(0)
+
+            tile.fold(visit, None)
+            return dk[...] * scale, dv[...]
+
+        return pl.run_scoped(accumulate, _accumulator(dim), _accumulator(dim))
+
+    def wrapped(x: jax.Array) -> jax.Array:
+        beyond = (key_plan.blocks * key_plan.groups - 1) * plan.tile_columns + plan.span - plan.halo - plan.shape[2]
+        return jnp.pad(x, [(0, 0)] * 3 + [(plan.halo, beyond)], "wrap")
+
+    by_tile, by_row = [normaliser, _as_tiles(plan, mean)], [wrapped(_as_grid(plan, normaliser)), wrapped(mean)]
+    return [
+        *walk(plan, attention_queries, [q, cotangent], [k, v], plan.key_rows, 1, by_tile),
+        *walk(key_plan, attention_keys, [k, v], [q, cotangent], plan.query_rows, 2, by_row),
+    ]
+
+
+def attend(
+    q: jax.Array, k: jax.Array, v: jax.Array, window: tuple[int, int], scale: float, tiling: Tiling = TILINGS[0]
+) -> jax.Array:
     """All arrays are (batch, rows, columns, heads, head_dim)."""
-    needs = {
-        "bfloat16 or float16": q.dtype in (jnp.bfloat16, jnp.float16),
-        "a head size of 16, 32 or 64": q.shape[-1] in (16, 32, 64),
-        "columns in multiples of 8": q.shape[2] % _STRIP_COLUMNS == 0,
-        "a window of at most 5x81": window[0] <= _STRIP_ROWS - _TILE_ROWS + 1 and window[1] <= 81,
-    }
-    if unmet := [need for need, met in needs.items() if not met]:
-        raise ValueError(f"mosaic_gpu needs {' and '.join(unmet)}; got {q.dtype}{list(q.shape)} and {window}. Use xla.")
-    forward, plain = (functools.partial(f, window=window, scale=scale) for f in (_forward, xla.attend))
-    attention = jax.custom_vjp(lambda *qkv: forward(*qkv))
-    attention.defvjp(lambda *qkv: (forward(*qkv), qkv), lambda qkv, cotangent: jax.vjp(plain, *qkv)[1](cotangent))
+    if lacking := hopper_lacks(q.shape, q.dtype, window):
+        raise ValueError(
+            f"mosaic_gpu needs {' and '.join(lacking)}; got {q.dtype}{list(q.shape)} and {window}. Use xla."
+        )
+    if scale < 1e-5:  # the mask is scaled with the scores, and must stay hugely negative
+        q, scale = q * scale, 1.0
+
+    def plan(x: jax.Array, groups: int) -> Plan:
+        return Plan(x.shape, window, tiling[0], groups)
+
+    forward = batchwise(lambda *x: tuple(_forward(plan(x[0], tiling[1]), scale, *x)))
+    backward = batchwise(lambda *x: tuple(_backward(plan(x[0], tiling[1]), plan(x[0], tiling[2]), scale, *x)))
+
+    def with_residuals(*qkv: jax.Array) -> tuple[jax.Array, Arrays]:
+        out, normaliser = forward(*qkv)
+        return out, (*qkv, out, normaliser)
+
+    attention = jax.custom_vjp(lambda *qkv: forward(*qkv)[0])
+    attention.defvjp(with_residuals, lambda residuals, cotangent: backward(*residuals, cotangent))
     return attention(q, k, v)

@@ -1,5 +1,7 @@
 """Clocks, memory and the device's own speed."""
 
+import collections
+import math
 import os
 import resource
 import sys
@@ -60,3 +62,34 @@ def matmul_flops_per_second(dtype: Any) -> float:
 def device_name() -> str:
     device = jax.local_devices()[0]
     return f"CPU, {os.cpu_count()} cores" if device.platform == "cpu" else device.device_kind
+
+
+def bytes_per_second() -> float:
+    """What the device sustains when it reads and writes an array far larger than its caches."""
+    array = jnp.ones(2**25 if jax.default_backend() == "cpu" else 2**28)
+    add, seconds = jax.jit(lambda x: x + 1, donate_argnums=0), []
+    for _ in range(6):
+        array, took_s = timed(add, array)
+        seconds.append(took_s)
+    return 2 * array.nbytes / min(seconds)
+
+
+def seconds_per_call(call: Callable[[], Any], wait: Callable[[Any], Any]) -> float:
+    """For a compiled call, queued often enough that launching it is hidden. `wait` takes the last call's result."""
+
+    def batch(calls: int) -> float:
+        start = time.perf_counter()
+        wait(collections.deque((call() for _ in range(calls)), maxlen=1)[0])
+        return (time.perf_counter() - start) / calls
+
+    once_s = batch(1)
+    return min(once_s, *(batch(min(math.ceil(0.05 / once_s), 200)) for _ in range(1 if once_s > 1 else 4)))
+
+
+def has_torch() -> bool:
+    """Whether a PyTorch is installed that runs on the device that JAX does."""
+    try:
+        import torch
+    except ImportError:
+        return False
+    return jax.default_backend() == "cpu" or (jax.default_backend() == "gpu" and torch.cuda.is_available())

@@ -92,5 +92,6 @@ def describe_step(simulator: Simulator, devices: list[Any], streams: int = 0) ->
         "kv_copies": whole_copies(text, keys),
         "collectives": len(re.findall(r" (all-|collective-|reduce-scatter)[\w-]*\(", text)),
         "cudnn_attentions": sum(count for name, count in calls.items() if "fmha" in name),
+        "hopper_attentions": sum(count for name, count in calls.items() if "mosaic_gpu" in name),
         "float8_matmuls": calls["__cublas$lt$matmul$f8"],
     }

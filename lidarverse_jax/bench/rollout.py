@@ -68,15 +68,6 @@ def _peer_row(simulator: Simulator) -> measure.Figures:
     return measure.block_figures(seconds[-_PEER_BLOCKS:], BLOCK_FRAMES)
 
 
-def _has_peer() -> bool:
-    """Whether a PyTorch is installed that runs on the device that JAX does."""
-    try:
-        import torch
-    except ImportError:
-        return False
-    return jax.default_backend() == "cpu" or (jax.default_backend() == "gpu" and torch.cuda.is_available())
-
-
 def bench_rollout(model: Model, *, blocks: int, streams: int = 1, stages: bool = True) -> measure.Rows:
     """One row for the rollout and, with `stages` and PyTorch, one for the peer's DiT calls alone."""
     if not (1 <= blocks <= 10_000 and 1 <= streams <= 4096):
@@ -127,7 +118,7 @@ def bench_rollout(model: Model, *, blocks: int, streams: int = 1, stages: bool =
     rows = {f"rollout_{config.sensor.rows}_{'fp8' if dit.float8 else _TYPE_NAMES[dit.dtype]}": row}
     if stages:
         row |= {f"{name}_ms": ms for name, ms in _stage_ms(simulator, state, controls[filling + blocks :]).items()}
-    if stages and _has_peer():  # last, so that PyTorch adds nothing to the peak of memory
+    if stages and measure.has_torch():  # last, so that PyTorch adds nothing to the peak of memory
         check_dit(config, model.networks, peer=True)
         rows[f"torch_dit_{config.sensor.rows}_{_TYPE_NAMES[dit.dtype]}"] = theirs = _peer_row(simulator)
         row["dit_speedup"] = theirs["block_ms_median"] / (row["denoise_ms"] + row["commit_ms"])

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from typing import Any
 
 import jax
 import numpy as np
@@ -20,15 +21,21 @@ STUDENT = "random-2b"
 _STREET = 8  # busy, and driven at about 11 m/s
 
 
+def numbers(text: str, example: str) -> tuple[Any, ...]:
+    """Sizes that are written as the example is."""
+    parts = [part.strip() for part in text.lower().split("x")]
+    if len(parts) != example.count("x") + 1 or not all(p.isdecimal() and len(p) < 7 and int(p) for p in parts):
+        raise InputError(f"Got {text!r}; expected sizes from 1 to 999999, as {example}.")
+    return tuple(map(int, parts))
+
+
 def _regridded(sensor: Sensor, scans: str | None) -> Sensor:
     """A sensor with the same fan and `ROWSxCOLUMNS` rays."""
     if scans is None or scans.lower() == f"{sensor.rows}x{sensor.columns}":
         return sensor
-    rows, _, columns = scans.lower().partition("x")
-    if not (rows.isdecimal() and columns.isdecimal() and len(rows) < 5):
-        raise InputError(f"Got scans of {scans!r}; expected rows and columns, as 64x1024.")
-    beams = np.interp(np.linspace(0, sensor.rows - 1, int(rows)), np.arange(sensor.rows), sensor.elevation_deg)
-    return Sensor(f"{sensor.name}_{scans}", tuple(beams.tolist()), int(columns), max_range_m=sensor.max_range_m)
+    rows, columns = numbers(scans, "64x1024")
+    beams = np.interp(np.linspace(0, sensor.rows - 1, rows), np.arange(sensor.rows), sensor.elevation_deg)
+    return Sensor(f"{sensor.name}_{scans}", tuple(beams.tolist()), columns, max_range_m=sensor.max_range_m)
 
 
 def student_config(scans: str | None = None) -> ModelConfig:

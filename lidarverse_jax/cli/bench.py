@@ -2,7 +2,7 @@
 
 import json
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 from typer import Argument, Option
@@ -65,4 +65,31 @@ def cache(
     with output.waiting("bench cache"):
         log = read_drive(path, drive)[:frames] if path else workloads.street("kitti_hdl64e", frames)
         rows = bench_cache(log, capacity)
+    _show(rows, as_json)
+
+
+@app.command()
+def attention(
+    beams: Annotated[list[int] | None, Option(help="The tokenizer's shapes for these scans; 32, 64 and 128.")] = None,
+    shape: Annotated[list[str] | None, Option(metavar="BxROWSxCOLUMNSxHEADSxDIM", help="Other shapes instead.")] = None,
+    frames: Annotated[int | None, Option(min=1, help="For the tokenizer's shapes: 32, or 8 on a CPU.")] = None,
+    window: Annotated[str, Option(metavar="ROWSxCOLUMNS")] = "5x35",
+    dtype: Annotated[
+        Literal["bfloat16", "float16", "float32"] | None, Option(help="bfloat16, or float32 on a CPU.")
+    ] = None,
+    implementation: Annotated[
+        Literal["xla", "mosaic_gpu"] | None, Option(help="By default the best that fits.")
+    ] = None,
+    peers: Annotated[bool, Option(help="Also time NATTEN, FlexAttention, dense attention and a gather.")] = True,
+    sweep: Annotated[bool, Option(help="Also time other sizes of tile.")] = True,
+    as_json: options.Json = False,
+) -> None:
+    """Time circular neighbourhood attention, forward and forward + backward."""
+    from lidarverse_jax.bench.attention import bench_attention, layers_of
+    from lidarverse_jax.bench.workloads import numbers
+
+    layers = layers_of(beams or ([] if shape else [32, 64, 128]), frames)
+    layers |= {numbers(given, "8x32x512x4x32"): 1 for given in shape or ()}
+    with output.waiting("bench attention"):
+        rows = bench_attention(layers, numbers(window, "5x35"), dtype, implementation, peers=peers, sweep=sweep)
     _show(rows, as_json)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn, TimeRemainingColumn
-from rich.table import Table
+from rich.table import Column, Table
 from rich.text import Text
 
 if TYPE_CHECKING:
@@ -33,12 +33,15 @@ def waiting(label: str) -> Iterator[None]:
 
 
 def table(title: str, rows: Mapping[str, Mapping[str, Any]]) -> None:
-    """One column for each row of results, since there are many figures and few rows."""
-    shown = Table("", *rows, title=title, box=None)
-    for figure in dict.fromkeys(name for row in rows.values() for name in row):
-        values = (row.get(figure, "") for row in rows.values())
-        shown.add_row(figure, *(Text(f"{v:.4g}" if isinstance(v, float) else str(v)) for v in values))
-    Console().print(shown)
+    """Results stand side by side, a few at a time, since there are more figures than a line holds."""
+    console, names = Console(), list(rows)
+    console.print(Text(title))
+    for group in (names[first : first + 2] for first in range(0, len(names), 2)):
+        shown = Table("", *(Column(name, overflow="fold") for name in group), box=None, padding=(0, 2, 0, 0))
+        for figure in dict.fromkeys(figure for name in group for figure in rows[name]):
+            values = (rows[name].get(figure, "") for name in group)
+            shown.add_row(figure, *(Text(f"{v:.4g}" if isinstance(v, float) else str(v)) for v in values))
+        console.print("", shown)
 
 
 def write(drive: "Drive", scans: Iterable["Scan"], out: Path, cloud_format: "CloudFormat", overwrite: bool) -> None:

@@ -1,17 +1,16 @@
 """The block step of the released size, compiled for an H100 and lowered for a TPU, with neither present."""
 
 import dataclasses
-import importlib.util
 
 import jax
 import jax.numpy as jnp
 import pytest
 
+from helpers import needs_compiler
 from lidarverse_jax.bench import programs, workloads
 from lidarverse_jax.simulation.simulator import advance
 from lidarverse_kernels import devices
 
-needs_compiler = pytest.mark.skipif(not importlib.util.find_spec("jax_cuda13_plugin"), reason="needs jax[cuda13]")
 NOTHING = {"host_callbacks": 0, "host_waits": 0, "kv_copies": 0, "collectives": 0}
 
 
@@ -22,6 +21,7 @@ def test_the_released_size_fits_an_h100_and_neither_waits_nor_copies():
     assert {name: found[name] for name in NOTHING} == NOTHING
     assert 3.05 < found["state_gb"] < found["memory_gb"] < 16
     assert found["cudnn_attentions"] == 28 + 27 + 8  # a denoising call, a commit that stops early, and the tokenizer
+    assert found["hopper_attentions"] == 2 * (4 + 2)
 
 
 @needs_compiler

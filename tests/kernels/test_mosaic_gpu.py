@@ -1,88 +1,150 @@
-"""The Hopper kernel without a GPU: interpreted with race detection, lowered, and compiled for an H100."""
+"""What is particular to the Hopper kernels: their synchronisation, their compilation, and the trial before use."""
 
 import functools
-import importlib.util
 import re
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from lidarverse_kernels import neighborhood_attention
-from lidarverse_kernels.devices import offline_h100s
+from helpers import needs_compiler, somewhere_to_run
+from lidarverse_kernels import devices, mosaic_gpu, mosaic_walk, neighborhood_attention, resources, selection, xla
+from lidarverse_kernels.mosaic_plan import Plan
+from lidarverse_kernels.selection import output_and_gradients, relative_error
 
-kernel = functools.partial(neighborhood_attention, implementation="mosaic_gpu")
-needs_interpreter = pytest.mark.skipif(not hasattr(plgpu, "InterpretGPUParams"), reason="needs jax 0.11.2 or newer")
-needs_compiler = pytest.mark.skipif(not importlib.util.find_spec("jax_cuda13_plugin"), reason="needs jax[cuda13]")
-
-
-def inputs(shape, dtype=jnp.bfloat16):
-    return jnp.asarray(np.random.default_rng(0).standard_normal((3, *shape)), dtype)
+ARRAYS = np.random.default_rng(0).standard_normal((4, 1, 7, 40, 1, 16)).astype(jnp.bfloat16)
 
 
-def interpreted(function, *arguments):
-    with plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams(detect_races=True)):
-        return jax.block_until_ready(jax.jit(lambda *x: function(*x))(*arguments))
+def interpreted(tiling=mosaic_gpu.TILINGS[0]):
+    attend = functools.partial(mosaic_gpu.attend, window=(5, 35), scale=0.25, tiling=tiling)
+    with somewhere_to_run("mosaic_gpu"):
+        return jax.device_get(jax.jit(functools.partial(output_and_gradients, attend))(*ARRAYS))
 
 
-@needs_interpreter
-@pytest.mark.parametrize(
-    ("shape", "dtype", "options"),
-    [
-        ((1, 12, 48, 1, 32), jnp.bfloat16, {}),  # top, middle and bottom bands
-        ((1, 6, 24, 2, 16), jnp.bfloat16, {"scale": 6.0}),  # ragged tiles, repeated columns, logits near 100
-        ((2, 9, 16, 1, 64), jnp.float16, {"window": (3, 7)}),
-    ],
-)
-def test_interpreted_kernel_equals_reference(shape, dtype, options, capfd):
-    qkv = inputs(shape, dtype)
-    found = interpreted(functools.partial(kernel, **options), *qkv)
-    expected = neighborhood_attention(*qkv.astype(jnp.float32), implementation="reference", **options)
-    np.testing.assert_allclose(found.astype(jnp.float32), expected, atol=4e-3, rtol=float(jnp.finfo(dtype).eps))
-    assert "RACE DETECTED" not in "".join(capfd.readouterr())  # jax 0.11.2 prints races and carries on
+@pytest.mark.parametrize("tiling", mosaic_gpu.TILINGS[1:], ids=str)
+def test_the_other_tilings_give_the_same(tiling, no_races):
+    expected = output_and_gradients(neighborhood_attention, *ARRAYS.astype(np.float32))
+    assert relative_error(interpreted(tiling), expected) < 0.01
 
 
-@needs_interpreter
-def test_a_planted_race_is_seen(monkeypatch, capfd):
-    monkeypatch.setattr(plgpu, "commit_smem", lambda: None)
+@pytest.mark.parametrize("fault", ["commit_smem", "barrier_wait"])
+def test_a_planted_race_is_seen(fault, monkeypatch, capfd):
+    """With no fence before the tensor cores read, or with a row read before it has arrived."""
+    if fault == "commit_smem":
+        monkeypatch.setattr(plgpu, "commit_smem", lambda: None)
+    else:
+        fold = mosaic_walk._Rows.fold
+
+        def early(rows, visit, carry):
+            first_row = [buffer.at[0, pl.ds(0, rows.plan.span)] for buffer in rows.ring]
+            return fold(rows, visit, visit(rows.start, first_row, carry))
+
+        monkeypatch.setattr(mosaic_walk._Rows, "fold", early)
     try:
-        interpreted(kernel, *inputs((1, 5, 16, 1, 16)))
+        interpreted()
         said = "".join(capfd.readouterr())
     except Exception as error:  # newer versions raise
         said = str(error)
     assert re.search(r"\brace\b", said, re.IGNORECASE)
 
 
-@needs_interpreter
-def test_gradients_equal_the_references():
-    qkv = inputs((1, 5, 16, 1, 16))
+@pytest.mark.parametrize("seed", range(40))
+def test_no_copy_crosses_the_seam_and_the_backward_pass_visits_every_query_that_sees_a_key(seed):
+    random = np.random.default_rng(seed)
+    height, columns = int(random.choice([1, 3, 5, 9])), 8 * int(random.integers(1, 340))
+    rows, (tile_rows, groups, _) = height + int(random.integers(20)), mosaic_gpu.TILINGS[seed % 6]
+    plan = Plan((1, rows, columns, 1, 32), (height, int(random.choice([3, 35, 49]))), tile_rows, groups)
+    assert sum(width for _, width in plan.pieces) == plan.block_span
+    for first in np.arange(plan.blocks) * groups * plan.tile_columns - plan.halo:
+        assert all((first + offset) % columns + width <= columns for offset, width in plan.pieces)
 
-    def gradients(attend):
-        return jax.grad(lambda x: jnp.square(attend(*x).astype(jnp.float32)).sum())
-
-    expected = gradients(functools.partial(neighborhood_attention, implementation="reference"))(qkv.astype(jnp.float32))
-    assert np.linalg.norm(interpreted(gradients(kernel), qkv).astype(jnp.float32) - expected) < 0.02 * np.linalg.norm(
-        expected
-    )
+    below = np.arange(rows) - np.clip(np.arange(rows) - height // 2, 0, rows - height)[:, None]
+    for top in range(0, rows, tile_rows):
+        seeing = np.flatnonzero(((below >= 0) & (below < height))[:, top : top + tile_rows].any(axis=1))
+        assert plan.query_rows(top, min(top + tile_rows, rows) - 1) == (seeing[0], seeing[-1] + 1)
 
 
-def test_lowers_for_cuda():
-    x = jax.ShapeDtypeStruct((8, 32, 512, 4, 32), jnp.bfloat16)
-    assert "mosaic_gpu" in jax.jit(kernel).trace(x, x, x).lower(lowering_platforms=("cuda",)).as_text()
+def test_lowers_for_cuda_with_gradients():
+    x, attend = jax.ShapeDtypeStruct((8, 32, 512, 4, 32), jnp.bfloat16), mosaic_gpu.attend
+    traced = jax.jit(functools.partial(output_and_gradients, lambda *x: attend(*x, (5, 35), 1.0))).trace(x, x, x, x)
+    assert traced.lower(lowering_platforms=("cuda",)).as_text().count("custom_call @mosaic_gpu") == 3
 
 
 @needs_compiler
-@pytest.mark.parametrize("shape", [(8, 64, 512, 4, 32), (8, 32, 256, 16, 16), (8, 16, 128, 2, 64)])
-def test_compiles_for_an_h100_without_spills(shape, tmp_path, monkeypatch):
-    monkeypatch.setenv("MOSAIC_GPU_DUMP_TO", str(tmp_path))
-    devices = offline_h100s()
-    x = jax.ShapeDtypeStruct(shape, jnp.bfloat16, sharding=jax.NamedSharding(jax.sharding.Mesh(devices, "x"), jax.P()))
-    with jax.default_device(devices[0]):
-        jax.jit(kernel).lower(x, x, x).compile()
-    report = next(tmp_path.glob("*.ptxas")).read_text()
-    print(report)
-    assert "sm_90a" in report
-    assert " 0 bytes spill stores" in report
-    assert "wgmma" in next(tmp_path.glob("*.ptx")).read_text()
+@pytest.mark.parametrize(
+    ("shape", "dtype"), list(zip(resources.SHAPES, ["bfloat16", "float16", "bfloat16"], strict=True)), ids=str
+)
+def test_compiles_for_an_h100_with_no_spill_no_atomic_and_no_copy(shape, dtype):
+    found = resources.resources(shape, dtype)
+    assert set(found["kernels"]) == {"attention_forward", "attention_queries", "attention_keys"}
+    for kernel in found["kernels"].values():
+        assert (kernel["target"], kernel["spilled_bytes"], kernel["atomics"]) == ("sm_90a", 0, 0)
+        assert not kernel["serialised_wgmma"]
+    assert found["temporary_arrays"] < 0.5
+    if shape[4] <= 32:  # two blocks of two warpgroups then share a multiprocessor
+        assert found["kernels"]["attention_forward"]["registers"] <= 128
+
+
+@needs_compiler
+@pytest.mark.parametrize("kind", ["Auto", "Explicit"])
+def test_h100s_get_the_kernel_by_default_and_each_keeps_its_own_examples(kind):
+    h100s = devices.offline_h100s(per_host=2)
+    mesh = jax.sharding.Mesh(h100s, "data", axis_types=(getattr(jax.sharding.AxisType, kind),))
+    x = jax.ShapeDtypeStruct((8, 8, 64, 2, 16), jnp.bfloat16, sharding=jax.NamedSharding(mesh, jax.P("data")))
+    with jax.default_device(h100s[0]):
+        both = jax.jit(functools.partial(output_and_gradients, lambda *qkv: neighborhood_attention(*qkv)))
+        text = both.lower(x, x, x, x).compile().as_text()
+    assert text.count('custom_call_target="mosaic_gpu') == 3
+    assert "bf16[8," not in text
+    assert not re.search("all-gather|all-to-all|all-reduce", text)
+
+
+@pytest.fixture
+def on_hopper(monkeypatch):
+    monkeypatch.setattr(devices, "compute_capability", lambda: 9.0)
+    selection.passes_trial.cache_clear()
+    yield
+    selection.passes_trial.cache_clear()
+
+
+def with_wrong_key_gradients(q, k, v, window, scale):
+    return xla.attend(q, k + 0.1 * (k - jax.lax.stop_gradient(k)), v, window, scale)
+
+
+def crashing(*_, **__):
+    raise RuntimeError("no kernel image")
+
+
+@pytest.mark.parametrize(
+    ("kernel", "warning"),
+    [
+        (with_wrong_key_gradients, "differs from xla"),
+        (lambda q, k, v, **_: q * jnp.nan, "nan"),
+        (crashing, "no kernel"),
+    ],
+)
+def test_a_kernel_that_fails_its_trial_is_not_used(on_hopper, monkeypatch, kernel, warning):
+    monkeypatch.setattr(mosaic_gpu, "attend", kernel)
+    with pytest.warns(UserWarning, match=warning):
+        found = jax.jit(lambda *qkv: neighborhood_attention(*qkv))(*ARRAYS[:3])
+    assert relative_error([found], [neighborhood_attention(*ARRAYS[:3], implementation="reference")]) < 0.01
+
+
+def test_the_table_picks_the_kernel_only_where_it_fits_and_after_one_trial(on_hopper, monkeypatch):
+    calls = []
+    monkeypatch.setattr(mosaic_gpu, "attend", lambda *x, **k: calls.append(x[0].shape) or xla.attend(*x, **k))
+    for shape in (8, 32, 512, 4, 16), (1, 5, 1200, 1, 16):
+        assert selection.best(shape, jnp.float16, (5, 35)) == "mosaic_gpu"
+    assert len(calls) == 1
+    for shape, dtype, window in [
+        ((1, 8, 2650, 1, 16), jnp.float16, (5, 35)),
+        ((1, 8, 512, 1, 24), jnp.float16, (5, 35)),
+        ((1, 8, 512, 1, 16), jnp.float32, (5, 35)),
+        ((1, 8, 512, 1, 16), jnp.float16, (5, 51)),
+    ]:
+        assert selection.best(shape, dtype, window) == "xla"
+    monkeypatch.setenv("LIDARVERSE_KERNELS", "xla")
+    assert selection.best((8, 32, 512, 4, 16), jnp.float16, (5, 35)) == "xla"

@@ -1,16 +1,13 @@
 """Endless drives, saved states and batches of streams."""
 
 import dataclasses
-import os
-import subprocess
-import sys
 
 import jax
 import numpy as np
 import pytest
 
 import lidarverse_jax as lv
-from helpers import compilations, poses_ahead, scan_bytes
+from helpers import compilations, on_cpu_devices, poses_ahead, scan_bytes
 from lidarverse_jax.evaluation.scores import range_images
 from lidarverse_jax.simulation import course
 from lidarverse_kernels import devices
@@ -146,8 +143,8 @@ def test_a_state_in_bfloat16_is_restored_whole(released, tmp_path):
     jax.tree.map(lambda *x: np.testing.assert_array_equal(*x, strict=True), restored.device.memory, state.device.memory)
 
 
-def streams_equal_their_runs_alone(mini, street):
-    simulator = lv.Simulator(mini)
+def streams_equal_their_runs_alone():
+    simulator, street = lv.Simulator(lv.load("mini")), lv.procedural_drive(3, 20)
     states = [simulator.reset(0), simulator.reset(1, street[:3]), simulator.reset(2, street[:1]), simulator.reset(3)]
     streams, lengths = lv.Streams(simulator, states), [(5, 2, 0, 1), (4, 0, 6, 3)]
     streams.warm_up()
@@ -165,17 +162,11 @@ def streams_equal_their_runs_alone(mini, street):
         streams.step([None, controls(street, 5, 9), None, None])
     assert compiled == []
     alike(*(simulator.step(state, controls(street, 9, 13))[1] for state in (streams[0], states[0])))
-    return streams
+    assert streams.device_count == 2
 
 
 def test_streams_over_two_devices_equal_their_runs_alone():
-    code = (
-        "import runpy, lidarverse_jax as lv;"
-        f"check = runpy.run_path({__file__!r})['streams_equal_their_runs_alone'];"
-        "assert check(lv.load('mini'), lv.procedural_drive(3, 20)).device_count == 2"
-    )
-    environment = {"JAX_NUM_CPU_DEVICES": "2", "JAX_PLATFORMS": "cpu", "PYTHONPATH": os.pathsep.join(sys.path)}
-    subprocess.run([sys.executable, "-c", code], env=os.environ | environment, check=True)
+    on_cpu_devices(2, __file__, "streams_equal_their_runs_alone")
 
 
 def test_streams_refuse_what_does_not_fit(mini, released):
