@@ -1,4 +1,4 @@
-"""Times whole commands, each in a new process with nothing compiled, and a warm simulator.
+"""Times whole commands, each in a new process: with an empty compilation cache, then again. And a warm simulator.
 
 python experiments/timings.py KITTI_DRIVE > experiments/results/timings.json
 """
@@ -14,16 +14,20 @@ import time
 import lidarverse_jax as lv
 
 
-def command(*arguments: str) -> dict[str, float]:
+def once(arguments: tuple[str, ...], cache: str) -> tuple[float, int]:
     with tempfile.TemporaryDirectory() as out:
-        start = time.perf_counter()
-        process = subprocess.Popen(
-            [sys.executable, "-m", "lidarverse_jax", *arguments, "--out", out], stdout=sys.stderr
-        )
+        start, line = time.perf_counter(), [sys.executable, "-m", "lidarverse_jax", *arguments, "--out", out]
+        process = subprocess.Popen(line, stdout=sys.stderr, env=os.environ | {"XDG_CACHE_HOME": cache})
         _, status, usage = os.wait4(process.pid, 0)
     if status:
         sys.exit(f"lidarverse {' '.join(arguments)} failed")
-    return {"seconds": round(time.perf_counter() - start, 1), "peak_mb": round(usage.ru_maxrss / 1024)}
+    return round(time.perf_counter() - start, 1), round(usage.ru_maxrss / 1024)
+
+
+def command(*arguments: str) -> dict[str, float]:
+    with tempfile.TemporaryDirectory() as cache:
+        (first_s, peak_mb), (again_s, _) = once(arguments, cache), once(arguments, cache)
+    return {"first_seconds": first_s, "again_seconds": again_s, "peak_mb": peak_mb}
 
 
 def warm_simulator(blocks: int = 50) -> dict[str, float]:

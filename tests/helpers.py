@@ -3,6 +3,7 @@ import importlib.util
 import os
 import subprocess
 import sys
+from unittest import mock
 
 import jax
 import numpy as np
@@ -13,15 +14,27 @@ from lidarverse_kernels import devices
 needs_compiler = pytest.mark.skipif(not importlib.util.find_spec("jax_cuda13_plugin"), reason="needs jax[cuda13]")
 
 
+@contextlib.contextmanager
 def somewhere_to_run(implementation):
     """The Hopper kernel runs on a Hopper if there is one, and else in Pallas's interpreter, which looks for races."""
     if implementation != "mosaic_gpu" or devices.compute_capability() == 9:
-        return contextlib.nullcontext()
+        yield
+        return
     from jax.experimental.pallas import mosaic_gpu as plgpu
 
     if not hasattr(plgpu, "InterpretGPUParams") or jax.default_backend() != "cpu":
         pytest.skip("the interpreter needs jax 0.11.2 or newer, on a CPU")
-    return plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams(detect_races=True))
+    wgmma, fence = plgpu.wgmma, plgpu.commit_smem
+
+    def watched(accumulator, left, right):
+        # The race detector does not see what the tensor cores read. It sees plain loads, which a fence orders alike.
+        left[...], right[...]
+        fence()
+        wgmma(accumulator, left, right)
+
+    interpreter = plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams(detect_races=True))
+    with interpreter, mock.patch.object(plgpu, "wgmma", watched):
+        yield
 
 
 def on_cpu_devices(count, file, function):

@@ -38,6 +38,11 @@ def _sees(plan: Plan, query_row: jax.Array, key_row: jax.Array) -> jax.Array:
     return (below >= 0) & (below < plan.window[0])
 
 
+def _load(ref: Ref, layout: Any) -> jax.Array:
+    index: Any = [()] * (jax.__version_info__ < (0, 11))  # required before, and deprecated since
+    return plgpu.load(ref, *index, layout=layout, optimized=False)
+
+
 def _own_statistic(ref: Ref, tile: Tile) -> Ref:
     return ref.at[tile.image, tile.head, tile.band, tile.number]
 
@@ -90,7 +95,7 @@ def _backward(plan: Plan, key_plan: Plan, scale: float, *given: jax.Array) -> li
     mean = jnp.moveaxis((out.astype(jnp.float32) * cotangent.astype(jnp.float32)).sum(axis=-1), 3, 1)
 
     def attention_queries(tile: Tile, *refs: Ref) -> Arrays:
-        normaliser, mean = (plgpu.load(_own_statistic(ref, tile), layout=PER_TOKEN, optimized=False) for ref in refs)
+        normaliser, mean = (_load(_own_statistic(ref, tile), PER_TOKEN) for ref in refs)
 
         def accumulate(dq: Ref) -> Arrays:
             def visit(row: jax.Array, keys_values: list[Ref], _: None) -> None:
@@ -108,8 +113,7 @@ def _backward(plan: Plan, key_plan: Plan, scale: float, *given: jax.Array) -> li
     def attention_keys(tile: Tile, normaliser_ref: Ref, mean_ref: Ref) -> Arrays:
         def down(ref: Ref, row: jax.Array) -> jax.Array:
             part = ref.at[tile.image, tile.head, row, pl.ds(tile.number * plan.tile_columns, plan.span)]
-            loaded = plgpu.load(part, layout=PER_NEIGHBOUR, optimized=False)
-            return jax.lax.broadcast_in_dim(loaded, (TOKENS, plan.span), (1,))
+            return jax.lax.broadcast_in_dim(_load(part, PER_NEIGHBOUR), (TOKENS, plan.span), (1,))
 
         def accumulate(dk: Ref, dv: Ref) -> Arrays:
             def visit(row: jax.Array, streamed: list[Ref], _: None) -> None:

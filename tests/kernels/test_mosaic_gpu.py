@@ -30,19 +30,25 @@ def test_the_other_tilings_give_the_same(tiling, no_races):
     assert relative_error(interpreted(tiling), expected) < 0.01
 
 
-@pytest.mark.parametrize("fault", ["commit_smem", "barrier_wait"])
+@pytest.mark.parametrize("fault", ["no fence", "read too early", "read too late"])
 def test_a_planted_race_is_seen(fault, monkeypatch, capfd):
-    """With no fence before the tensor cores read, or with a row read before it has arrived."""
-    if fault == "commit_smem":
-        monkeypatch.setattr(plgpu, "commit_smem", lambda: None)
-    else:
-        fold = mosaic_walk._Rows.fold
+    fold = mosaic_walk._Rows.fold
 
-        def early(rows, visit, carry):
-            first_row = [buffer.at[0, pl.ds(0, rows.plan.span)] for buffer in rows.ring]
-            return fold(rows, visit, visit(rows.start, first_row, carry))
+    def first_row(rows):
+        return [buffer.at[0, pl.ds(0, rows.plan.span)] for buffer in rows.ring]
 
-        monkeypatch.setattr(mosaic_walk._Rows, "fold", early)
+    def before_it_arrives(rows, visit, carry):
+        return fold(rows, visit, visit(rows.start, first_row(rows), carry))
+
+    def after_its_slot_is_given_up(rows, visit, carry):
+        return fold(rows, lambda row, _, carry: visit(row, first_row(rows), carry), carry)
+
+    planted = {
+        "no fence": (plgpu, "commit_smem", lambda: None),
+        "read too early": (mosaic_walk._Rows, "fold", before_it_arrives),
+        "read too late": (mosaic_walk._Rows, "fold", after_its_slot_is_given_up),
+    }
+    monkeypatch.setattr(*planted[fault])
     try:
         interpreted()
         said = "".join(capfd.readouterr())
