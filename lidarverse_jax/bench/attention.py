@@ -31,7 +31,7 @@ def layers_of(beams: Sequence[int], frames: int | None) -> dict[Shape, int]:
     config, frames = TokenizerConfig(), frames or (8 if jax.default_backend() == "cpu" else 32)
     if any(count % config.compression or count < 24 for count in beams):
         raise InputError(f"Got {list(beams)} beams; expected each to be a multiple of 8, from 24 up.")
-    layers = {}
+    layers: dict[Shape, int] = {}
     for count in beams:
         for stage, heads in enumerate(config.heads[:-1]):
             factor = config.patch * 2**stage
@@ -53,15 +53,15 @@ def _in_jax(attend: Callable[..., jax.Array], arrays: Sequence[jax.Array], mode:
 
 
 def _peers(arrays: list[jax.Array], window: Window, mode: str) -> Iterator[tuple[str, Callable[[], Contender]]]:
-    yield "gather", lambda: _in_jax(lambda *qkv: _gather(*qkv, window), arrays, mode)
+    yield "gather", lambda: _in_jax(lambda q, k, v: _gather(q, k, v, window), arrays, mode)
     if measure.has_torch():
         from lidarverse_jax.bench import torch_attention
 
-        for name, make in torch_attention.PEERS.items():
-            yield (
-                name,
-                lambda make=make: torch_attention.contender(make(arrays[0].shape, window), arrays, mode == "train"),
-            )  # type: ignore[misc]
+        def in_torch(name: str) -> Contender:
+            peer = torch_attention.PEERS[name](arrays[0].shape, window)
+            return torch_attention.contender(peer, arrays, mode == "train")
+
+        yield from ((name, functools.partial(in_torch, name)) for name in torch_attention.PEERS)
 
 
 def _expected(arrays: list[jax.Array], window: Window) -> Sequence[jax.Array]:
