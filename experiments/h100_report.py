@@ -36,6 +36,7 @@ PARTS = {
     "rollout_64_fp8": _rollout(64, "--precision", "float8", "--no-stages"),
     "rollout_128_bf16": _rollout(128),
     "rollout_128_fp8": _rollout(128, "--precision", "float8", "--no-stages"),
+    "teacher_train": ("bench", "train"),
     "cache": ("bench", "cache"),
     "attention_sweep": ("bench", "attention", "--beams", "64", "--no-peers"),
 }
@@ -43,6 +44,7 @@ SMALL_PARTS = {
     "parity": ("pytest", "tests/parity/test_dit.py::test_released_angles_and_time_input"),
     "attention": ("bench", "attention", "--shape", "1x8x48x2x16", "--no-sweep"),
     "rollout": ("bench", "rollout", "--model", "mini", "--blocks", "2", "--precision", "float8"),
+    "teacher_train": ("bench", "train", "--model", "mini", "--frames", "1", "--steps", "2"),
     "cache": ("bench", "cache", "--frames", "8", "--capacity", "131072"),
 }
 
@@ -51,7 +53,7 @@ def python(*arguments: str) -> subprocess.CompletedProcess[str]:
     folders = [str(ROOT / name) for name in ("", "kernels", "data_pipelines", "configs")]
     settings = {
         "PYTHONPATH": os.pathsep.join([*folders, *filter(None, [os.environ.get("PYTHONPATH")])]),
-        "XLA_PYTHON_CLIENT_MEM_FRACTION": "0.6",  # leaves room for the peers in PyTorch
+        "XLA_PYTHON_CLIENT_MEM_FRACTION": "0.92" if "train" in arguments else "0.6",  # the rest is for PyTorch's peers
     }
     return subprocess.run(
         [sys.executable, *arguments],

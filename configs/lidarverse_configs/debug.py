@@ -1,10 +1,9 @@
 """A tiny teacher on procedural streets, over an untrained tokenizer. It shows in seconds that training runs."""
 
-from ml_collections import ConfigDict, FieldReference
+from ml_collections import ConfigDict
 
 
 def get_config() -> ConfigDict:
-    steps = FieldReference(20)
     model = {
         "sensor": {"name": "debug", "elevation_deg": tuple(6.0 - 2 * row for row in range(16)), "columns": 64},
         "tokenizer": {
@@ -33,13 +32,11 @@ def get_config() -> ConfigDict:
         },
         "examples": {
             "name": "lidarverse_jax.training.examples:ConditionedClips",
-            "settings": {"frames": 5, "known_frames": (1, 2)},
+            "settings": {"frames": 5, "known_frames": (1, 2), "geometry_shares": (1.0, 0.0, 0.0)},
         },
-        "steps": steps,
+        "steps": 20,
         "batch": 2,
         "optimizer": {"learning_rate": 3e-3},
     }
     stages = {"teacher": teacher}
-    return ConfigDict(
-        {"model": model, "stages": stages, "order": ("teacher",), "seed": 0, "steps": steps, "checkpoint_every": 10}
-    )
+    return ConfigDict({"model": model, "stages": stages, "order": ("teacher",), "seed": 0, "checkpoint_every": 10})

@@ -24,6 +24,10 @@ def _clips(frames: int, **changes: Any) -> dict[str, Any]:
         "known_share": 0.5,
         "layout_share": (0.95, 0.1),
         "geometry_shares": (0.03, 0.77, 0.2),
+        "source_share": 0.25,
+        "per_clip": True,
+        "prefill": True,
+        "pixels": True,
         "unboxed_share": 0.5,
         "restricted_share": 0.4,
     }
@@ -60,7 +64,7 @@ def get_config() -> ConfigDict:
             "time_scale": 0.01,
             "predicts": "clean",
             "dtype": "float32",
-            "remat": False,
+            "saved": "everything",
         },
         "conventions": {"sink_distance": _SINK_GAP},
         # The newest scan is drawn whole, so the very first block after it follows the commanded motion.
@@ -118,6 +122,7 @@ def get_config() -> ConfigDict:
             "seed": 0,
             "checkpoint_every": 500,
             "log_every": 100,
+            "validation_batches": 4,
             "cpu_devices": 2,
         }
     )

@@ -37,7 +37,7 @@ def replacing(folder: Path, patterns: Sequence[str]) -> Iterator[Path]:
             old.unlink()
         for new in [path for path in scratch.rglob("*") if path.is_file()]:
             target = folder / new.relative_to(scratch)
-            target.parent.mkdir(exist_ok=True)
+            target.parent.mkdir(parents=True, exist_ok=True)
             new.replace(target)
     finally:
         shutil.rmtree(scratch)

@@ -75,6 +75,13 @@ class Map:
     def _bounds_m(self) -> Float[np.ndarray, "2 3 s"]:
         return np.array([self._segments_m.min(axis=1).T, self._segments_m.max(axis=1).T], order="C")
 
+    @classmethod
+    def from_segments(cls, segments_m: Float[np.ndarray, "s 2 3"]) -> Self:
+        """Straight pieces that were taken from a map. They have no kinds, and are not checked again."""
+        made = cls((), ())
+        vars(made).update(lines_m=tuple(segments_m), kinds=("line",) * len(segments_m), _segments_m=segments_m)
+        return made
+
     def segments(self) -> Float[np.ndarray, "s 2 3"]:
         return self._segments_m
 

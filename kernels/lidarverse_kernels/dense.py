@@ -1,7 +1,7 @@
 """Attention of every query to every key: cuDNN on NVIDIA GPUs, splash attention on TPUs, and XLA elsewhere."""
 
 import math
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +11,12 @@ from lidarverse_kernels import devices
 Implementation = Literal["xla", "cudnn", "splash"]
 
 _LANES = 128  # a TPU's blocks come in multiples of this
+_RESIDUAL = "dense_attention"
+
+
+def attention_saveable(primitive: Any, *_: Any, **params: Any) -> bool:
+    """A policy for `jax.checkpoint` under which no fused attention kernel runs twice."""
+    return primitive.name.startswith("dot_product_attention_fwd") or params.get("name") == _RESIDUAL
 
 
 def _xla(q: jax.Array, k: jax.Array, v: jax.Array, key_count: jax.Array | None, scale: float) -> jax.Array:
@@ -45,7 +51,7 @@ def _splash(q: jax.Array, k: jax.Array, v: jax.Array, key_count: jax.Array | Non
     down, across = math.gcd(queries, 512), math.gcd(keys, 512)
     blocks = splash.BlockSizes(down, across, block_q_dkv=down, block_kv_dkv=across, block_q_dq=down, block_kv_dq=across)
     mask = splash.MultiHeadMask([splash.FullMask((queries, keys))] * heads)
-    kernel = splash.make_splash_mha_single_device(mask, block_sizes=blocks)
+    kernel = splash.make_splash_mha_single_device(mask, block_sizes=blocks, residual_checkpoint_name=_RESIDUAL)
     segments = None
     if key_count is not None:
         segments = splash.SegmentIds(jnp.zeros(queries, jnp.int32), (jnp.arange(keys) >= key_count).astype(jnp.int32))

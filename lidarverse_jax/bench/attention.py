@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from lidarverse_data.errors import InputError
 from lidarverse_jax.bench import measure
 from lidarverse_jax.models.tokenizer import TokenizerConfig
+from lidarverse_jax.training.utilisation import matmul_flops_per_second
 from lidarverse_kernels import Implementation, devices, neighborhood_attention
 from lidarverse_kernels.selection import best, implementation_of, output_and_gradients, relative_error
 
@@ -145,7 +146,7 @@ def bench_attention(
     dtype = dtype or ("float32" if jax.default_backend() == "cpu" else "bfloat16")
     for shape in layers:
         _require_runnable(shape, dtype, window, implementation)
-    flops_per_second, bytes_per_second = measure.matmul_flops_per_second(dtype), measure.bytes_per_second()
+    flops_per_second, bytes_per_second = matmul_flops_per_second(dtype), measure.bytes_per_second()
     rows, swept, counted = {}, {}, collections.defaultdict(list)
     for shape, count in layers.items():
         arrays = [jax.random.normal(key, shape, dtype) for key in jax.random.split(jax.random.key(0), 4)]

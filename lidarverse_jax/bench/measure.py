@@ -52,14 +52,6 @@ def peak_gb() -> float:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
 
 
-def matmul_flops_per_second(dtype: Any) -> float:
-    """What the device sustains on large square products of random numbers."""
-    side, chain = (1024, 4) if jax.default_backend() == "cpu" else (8192, 16)
-    matrix = (jax.random.normal(jax.random.key(0), (side, side)) * side**-0.5).astype(dtype)
-    power = jax.jit(lambda m: jax.lax.fori_loop(0, chain, lambda _, x: x @ m, m, unroll=True))
-    return chain * 2 * side**3 / median_seconds(power, matrix)
-
-
 def device_name() -> str:
     device = jax.local_devices()[0]
     return f"CPU, {os.cpu_count()} cores" if device.platform == "cpu" else device.device_kind

@@ -21,6 +21,7 @@ from lidarverse_jax.simulation.course import Controls
 from lidarverse_jax.simulation.samplers import ladder
 from lidarverse_jax.simulation.simulator import Simulator, SimulatorState
 from lidarverse_jax.simulation.streams import Streams
+from lidarverse_jax.training.utilisation import matmul_flops_per_second
 from lidarverse_jax.weights.package import Model
 
 LEAD_FRAMES = 120  # scanned into the cache beforehand: more of the street than the sensor reaches
@@ -111,7 +112,7 @@ def bench_rollout(model: Model, *, blocks: int, streams: int = 1, stages: bool =
         "compile_s": compile_s,
         "dit_error": dit_error,
     }
-    rate, used = measure.matmul_flops_per_second(dit.dtype), batch.device_count if batch else 1
+    rate, used = matmul_flops_per_second(dit.dtype), batch.device_count if batch else 1
     flops_per_second = workloads.dit_flops_per_block(config) * row["fps"] / BLOCK_FRAMES
     row |= {"matmul_tflops": rate / 1e12, "matmul_share": flops_per_second / (rate * used)}
 

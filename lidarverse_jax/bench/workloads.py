@@ -11,6 +11,7 @@ from lidarverse_data.drive import Drive
 from lidarverse_data.errors import InputError
 from lidarverse_data.sensor import Sensor, load_sensor
 from lidarverse_jax.models.config import RELEASED_CONVENTIONS, ModelConfig, Sampler
+from lidarverse_jax.models.flops import dit_flops
 from lidarverse_jax.models.initial import network_shapes
 from lidarverse_jax.models.visibility import BLOCK_FRAMES
 from lidarverse_jax.streets.drives import procedural_drive
@@ -81,8 +82,6 @@ def dit_flops_per_block(config: ModelConfig) -> float:
     """Of the matrix products and attention that a steady block needs, at two for each multiply-add."""
     dit, sampler, (rows, columns, _) = config.dit, config.sampler, config.latent_shape
     assert dit is not None
-    per_frame = rows * columns // math.prod(dit.patch)
-    tokens, keys = BLOCK_FRAMES * per_frame, (sampler.frames + BLOCK_FRAMES) * per_frame
-    layer = tokens * ((8 + 4 * dit.mlp_ratio) * dit.width**2 + 4 * keys * dit.width)
-    denoising = sampler.steps * (1 if sampler.guidance == 1 else 2) * dit.depth * layer
-    return denoising + (dit.depth - 1) * layer + tokens * 4 * dit.width**2
+    call = dit_flops(config, BLOCK_FRAMES, BLOCK_FRAMES * (sampler.frames + BLOCK_FRAMES))
+    last_keys_and_values = BLOCK_FRAMES * rows * columns / math.prod(dit.patch) * 4 * dit.width**2
+    return (sampler.steps * (1 if sampler.guidance == 1 else 2) + 1 - 1 / dit.depth) * call + last_keys_and_values

@@ -5,7 +5,7 @@ import sys
 import typer
 
 from lidarverse_data.errors import InputError
-from lidarverse_jax.cli import bench, drives, models, simulate
+from lidarverse_jax.cli import bench, drives, models, simulate, training
 
 app = typer.Typer(
     help="Generate, forecast and resimulate LiDAR scans with the LidarVerse world model.",
@@ -21,7 +21,8 @@ for verb in (
     simulate.resimulate,
     drives.inspect,
     drives.convert,
-    models.train,
+    training.prepare,
+    training.train,
 ):
     app.command()(verb)
 app.command("import")(models.import_)

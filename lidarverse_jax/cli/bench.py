@@ -1,6 +1,5 @@
 """The benchmarks. Each checks its result, then times it beside its peers."""
 
-import json
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -15,10 +14,7 @@ app = typer.Typer(help="Check a part, then time it beside its peers.", no_args_i
 def _show(rows: dict[str, dict[str, Any]], as_json: bool) -> None:
     from lidarverse_jax.bench.measure import device_name
 
-    if as_json:
-        print(json.dumps({"device": device_name(), "rows": rows}))
-    else:
-        output.table(device_name(), rows)
+    output.results(device_name(), rows, as_json)
 
 
 @app.command()
@@ -92,4 +88,35 @@ def attention(
     layers |= {numbers(given, "8x32x512x4x32"): 1 for given in shape or ()}
     with output.waiting("bench attention"):
         rows = bench_attention(layers, numbers(window, "5x35"), dtype, implementation, peers=peers, sweep=sweep)
+    _show(rows, as_json)
+
+
+@app.command()
+def train(
+    model: Annotated[str | None, Option(help="A model, or random-2b. By default that, and mini on a CPU.")] = None,
+    scans: Annotated[
+        str | None, Option(metavar="ROWSxCOLUMNS", help="64x1024 for random-2b, else the model's.")
+    ] = None,
+    frames: Annotated[int, Option(min=1, max=256, help="In a clip.")] = 21,
+    steps: Annotated[int, Option(min=2, max=10_000, help="How many are timed.")] = 10,
+    saved: Annotated[
+        Literal["everything", "products", "attention", "nothing"], Option(help="What the backward pass does not redo.")
+    ] = "products",
+    as_json: options.Json = False,
+) -> None:
+    """Time the teacher's training step, with one clip for each device, AdamW and the moving average."""
+    import jax
+
+    from lidarverse_jax.bench import workloads
+    from lidarverse_jax.bench.train import bench_train
+
+    name = model or ("mini" if jax.default_backend() == "cpu" else workloads.STUDENT)
+    config = (
+        workloads.student_config(scans or "64x1024")
+        if name == workloads.STUDENT
+        else workloads.model_for(name, scans).config
+    )
+    assert config is not None
+    with output.waiting("bench train"):
+        rows = bench_train(config, frames=frames, steps=steps, saved=saved)
     _show(rows, as_json)

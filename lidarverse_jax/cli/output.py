@@ -1,6 +1,7 @@
 """Progress on standard error, tables, and output folders."""
 
 import contextlib
+import json
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -42,6 +43,13 @@ def table(title: str, rows: Mapping[str, Mapping[str, Any]]) -> None:
             values = (rows[name].get(figure, "") for name in group)
             shown.add_row(figure, *(Text(f"{v:.4g}" if isinstance(v, float) else str(v)) for v in values))
         console.print("", shown)
+
+
+def results(device: str, rows: Mapping[str, Mapping[str, Any]], as_json: bool) -> None:
+    if as_json:
+        print(json.dumps({"device": device, "rows": rows}))
+    else:
+        table(device, rows)
 
 
 def write(drive: "Drive", scans: Iterable["Scan"], out: Path, cloud_format: "CloudFormat", overwrite: bool) -> None:

@@ -72,23 +72,24 @@ class SpatialMemory:
         canvas = world.actors.draw(canvas, self.sensor, sweeps, boxes, clip_to_fan=self.clip_to_fan)
         return finish(fill_holes(canvas, self.hole_pixels))
 
-    def rolling_geometry(self, world: World, clip: Scans, observed: Array | int = 0) -> RangeImages:
-        """The geometry that a causal rollout would see if it made the true clip, given its first `observed` frames."""
-        count = len(clip.valid)
+    def observe(self, world: World, clip: Scans, observed: Array | int) -> World:
+        """The rolling cache as a run starts that is given the clip's first `observed` frames."""
         blocks, frame = _in_blocks(clip)
 
-        def prefill(index: Array, world: World) -> World:
+        def take_in(index: Array, world: World) -> World:
             block = jax.tree.map(lambda x: x[index], blocks)
             return self.remember(world, block._replace(valid=block.valid & (frame[index] < observed)))
 
-        def advance(world: World, inputs: tuple[Scans, Array]) -> tuple[World, RangeImages]:
-            block, frames = inputs
-            image = self.render(world, block.sweeps, block.boxes)
-            return self.remember(world, block._replace(valid=block.valid & (frames >= observed))), image
+        return jax.lax.fori_loop(0, jnp.where(observed > 0, (observed + 6) // 4, 0), take_in, world)
 
-        world = jax.lax.fori_loop(0, jnp.where(observed > 0, (observed + 6) // 4, 0), prefill, world)
-        images = jax.lax.scan(advance, world, (blocks, frame))[1]
-        return images.reshape(-1, *self.sensor.shape)[3 : 3 + count]
+    def rolling_geometry(self, world: World, clip: Scans) -> RangeImages:
+        """The geometry that a causal rollout would see if it made the clip's valid frames."""
+
+        def advance(world: World, block: Scans) -> tuple[World, RangeImages]:
+            return self.remember(world, block), self.render(world, block.sweeps, block.boxes)
+
+        images = jax.lax.scan(advance, world, _in_blocks(clip)[0])[1]
+        return images.reshape(-1, *self.sensor.shape)[3 : 3 + len(clip.valid)]
 
     def frozen_geometry(self, world: World, clip: Scans, *, keep_actors: bool = True) -> RangeImages:
         """Every frame of a clip, drawn from its valid ones."""

@@ -1,20 +1,34 @@
 """The diffusion transformer. Teacher, causal model and student are this one network under different visibilities."""
 
 import dataclasses
-from typing import Any, Literal, NamedTuple
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple, Self
 
 import einops
 import flax.linen as nn
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
+from lidarverse_jax import sharding
 from lidarverse_jax.models.dit_blocks import Block, Context, Heads, Linear, Modulation, Timing, Tokens, modulated_norm
 from lidarverse_jax.models.visibility import Visibility, attend_to_frames, bidirectional
+from lidarverse_kernels.dense import attention_saveable
 
 Latents = Float[Array, "b t h w z"]
 
+# What a block keeps for the backward pass, besides its input. It computes the rest again.
+Saved = Literal["everything", "products", "attention", "nothing"]
+
 _LAP = 1024  # frames
+_POLICIES = {
+    "products": jax.checkpoint_policies.save_from_both_policies(
+        jax.checkpoint_policies.dots_with_no_batch_dims_saveable, attention_saveable
+    ),
+    "attention": attention_saveable,
+    "nothing": None,
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,7 +48,7 @@ class DiTConfig:
     time_scale: float = 0.001  # the sinusoids see 1000 sigma times this
     predicts: Literal["velocity", "clean"] = "velocity"
     dtype: Literal["bfloat16", "float32"] = "bfloat16"
-    remat: bool = True
+    saved: Saved = "nothing"
     float8: bool = False  # a rollout's attention and MLP projections multiply in float8
 
 
@@ -46,6 +60,12 @@ class Conditions(NamedTuple):
     known: Bool[Array, "b t"]  # observed frames, which come clean
     sensor: Int[Array, " b"]
     text: Float[Array, "b words text_width"] | None = None
+
+    def without(self, name: Literal["layout", "geometry", "text"]) -> Self:
+        return self._replace(**{name: jnp.zeros_like(getattr(self, name))})
+
+    def frames(self, index: Int[Array, " t"] | np.ndarray) -> Self:
+        return self._replace(layout=self.layout[:, index], geometry=self.geometry[:, index], known=self.known[:, index])
 
 
 def rotary_angles(config: DiTConfig, frames: Int[Array, " t"], rows: int, columns: int) -> Float[Array, "t n half"]:
@@ -104,6 +124,26 @@ class DiT(nn.Module):
         return einops.rearrange(out, "b t (h w) (i j c) -> b t (h i) (w j) c", h=rows // i, i=i, j=j)
 
     @nn.compact
+    def through(
+        self,
+        x: Latents,
+        sigma: Float[Array, "b t"],
+        conditions: Conditions,
+        positions: Int[Array, " t"],
+        attend: Callable[..., tuple[Heads, Any]],
+        *past: Any,
+    ) -> tuple[Latents, Any]:
+        """The prediction, and what else `attend(q, k, v, *past)` returns. That and `past` are stacked by layer."""
+        c, timing = self.config, self.timing(sigma, conditions.sensor)
+        angle_rad = sharding.own_tokens(rotary_angles(c, positions, *x.shape[2:4]), 1)
+        block: Any = Block if c.saved == "everything" else nn.remat(Block, prevent_cse=False, policy=_POLICIES[c.saved])
+        in_axes = nn.broadcast, *[0] * len(past)
+        stack = nn.scan(block, {"params": 0}, split_rngs={"params": True}, in_axes=in_axes, length=c.depth)
+        tokens, extra = stack(c.heads, c.mlp_ratio, c.modulation_rank, attend, name="blocks")(
+            sharding.own_tokens(self.to_tokens(x, conditions), 2), Context(timing, angle_rad, conditions.text), *past
+        )
+        return self.to_latents(sharding.all_tokens(tokens, 2), self.head_modulation(timing), x.shape[2]), extra
+
     def __call__(
         self,
         x: Latents,
@@ -113,18 +153,11 @@ class DiT(nn.Module):
         visible: Visibility | None = None,
     ) -> Latents:
         """The prediction for a whole clip, in which by default everything sees everything."""
-        c, frames, timing = self.config, x.shape[1], self.timing(sigma, conditions.sensor)
-        angle_rad = rotary_angles(c, jnp.arange(frames) if positions is None else positions, *x.shape[2:4])
 
         def attend(q: Heads, k: Heads, v: Heads) -> tuple[Heads, None]:
-            return attend_to_frames(bidirectional(frames) if visible is None else visible, q, k, v), None
+            return attend_to_frames(bidirectional(x.shape[1]) if visible is None else visible, q, k, v), None
 
-        block: Any = nn.remat(Block, prevent_cse=False) if c.remat else Block
-        stack = nn.scan(block, {"params": 0}, split_rngs={"params": True}, in_axes=nn.broadcast, length=c.depth)
-        tokens, _ = stack(c.heads, c.mlp_ratio, c.modulation_rank, attend, name="blocks")(
-            self.to_tokens(x, conditions), Context(timing, angle_rad, conditions.text)
-        )
-        return self.to_latents(tokens, self.head_modulation(timing), x.shape[2])
+        return self.through(x, sigma, conditions, jnp.arange(x.shape[1]) if positions is None else positions, attend)[0]
 
 
 def clean_estimate(config: DiTConfig, x: Latents, sigma: Float[Array, "b t"], prediction: Latents) -> Latents:

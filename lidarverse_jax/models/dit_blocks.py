@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from lidarverse_jax import sharding
 from lidarverse_jax.models import float8
 from lidarverse_jax.models.layers import gelu, rotate_halves
 from lidarverse_kernels import dense_attention
@@ -22,7 +23,7 @@ def _cut_normal(key: Array, shape: tuple[int, ...]) -> Array:
 
 
 class Linear(nn.Module):
-    """A product in the type of its input, with no bias. Its kernel may have been quantised."""
+    """A product in the type of its input, with no bias. Its kernel may be quantised, or sharded."""
 
     features: int
     zero: bool = False
@@ -31,7 +32,9 @@ class Linear(nn.Module):
     def __call__(self, x: Float[Array, "*tokens n"]) -> Float[Array, "*tokens features"]:
         initial = nn.initializers.zeros if self.zero else _cut_normal
         kernel = self.variable("params", "kernel", lambda: initial(self.make_rng(), (x.shape[-1], self.features))).value
-        return float8.project(x, kernel) if isinstance(kernel, float8.Quantised) else x @ kernel.astype(x.dtype)
+        if isinstance(kernel, float8.Quantised):
+            return float8.project(x, kernel)
+        return x @ sharding.whole(kernel, x.dtype)
 
 
 def modulated_norm(x: Tokens, shift: Array, gain: Array) -> Tokens:
@@ -89,11 +92,11 @@ class Block(nn.Module):
     heads: int
     mlp_ratio: int
     rank: int
-    self_attention: Callable[[Heads, Heads, Heads], tuple[Heads, Any]]  # what else it returns, the block returns
+    self_attention: Callable[..., tuple[Heads, Any]]  # (q, k, v, *past). What else it returns, the block returns
     fused: bool = False
 
     @nn.compact
-    def __call__(self, x: Tokens, context: Context) -> tuple[Tokens, Any]:
+    def __call__(self, x: Tokens, context: Context, *past: Any) -> tuple[Tokens, Any]:
         def modulate(x: Tokens, name: str) -> tuple[Tokens, Array]:
             timing = context.timing
             values = Modulation(self.rank, name=name)(timing) if isinstance(timing, Timing) else timing[name]
@@ -101,7 +104,9 @@ class Block(nn.Module):
             return modulated_norm(x, shift, 1 + scale).astype(x.dtype), gate
 
         def over_frames(q: Heads, k: Heads, v: Heads) -> tuple[Heads, Any]:
-            return self.self_attention(rotate_halves(q, context.angle_rad), rotate_halves(k, context.angle_rad), v)
+            turned = rotate_halves(q, context.angle_rad), rotate_halves(k, context.angle_rad), v
+            out, extra = self.self_attention(*(sharding.trade(u, split=1, join=3) for u in turned), *past)
+            return sharding.trade(out, split=3, join=1), extra
 
         def over_text(q: Heads, k: Array, v: Array) -> tuple[Heads, None]:
             return dense_attention(jax.lax.collapse(q, 2, 4), k, v).reshape(q.shape), None

@@ -1,6 +1,7 @@
 """Flow matching with every frame in view: the teacher's objective."""
 
 import dataclasses
+import functools
 from typing import Any, Literal, NamedTuple
 
 import jax
@@ -9,13 +10,14 @@ import optax
 from jaxtyping import Array, Bool, Float
 
 from lidarverse_data.errors import InputError
-from lidarverse_jax.models import codec
+from lidarverse_jax.models import codec, visibility
 from lidarverse_jax.models.codec import Clips, Variables
 from lidarverse_jax.models.config import ModelConfig, Sampler
 from lidarverse_jax.models.dit import Conditions, DiT, Latents, clean_estimate
+from lidarverse_jax.models.flops import dit_flops, tokenizer_flops
 from lidarverse_jax.models.initial import Networks
-from lidarverse_jax.objectives.objective import Logs, Objective, Update
-from lidarverse_jax.simulation.samplers import shift_level
+from lidarverse_jax.objectives.objective import Logs, Objective, Optimizer, Sample, Update, dit_of
+from lidarverse_jax.simulation.samplers import ladder, sample, shift_level
 
 _MASK_WEIGHT = 0.05
 
@@ -28,9 +30,19 @@ class LatentClips(NamedTuple):
     in_layout: Bool[Array, "b t rows columns"] | None = None
 
 
+def noised(clean: Latents, sigma: Float[Array, "b t"], key: Array) -> Latents:
+    return clean + sigma[..., None, None, None] * (jax.random.normal(key, clean.shape) - clean)
+
+
+def mean_over(frames: Bool[Array, "b t"], values: Float[Array, "b t ..."]) -> Float[Array, ""]:
+    """Over each clip's chosen frames, then over the clips."""
+    each = jnp.where(frames, values.reshape(*frames.shape, -1).mean(axis=-1), 0)
+    return (each.sum(axis=1) / jnp.maximum(frames.sum(axis=1), 1)).mean()
+
+
 @dataclasses.dataclass(frozen=True)
 class Flow:
-    """A batch is `LatentClips`. Each clip gets one noise level; its known frames stay clean and have no loss."""
+    """An example is `LatentClips`. It gets one noise level; its known frames stay clean and have no loss."""
 
     sampler: Sampler = Sampler(steps=35, visibility="bidirectional", frames=21)
     error_in: Literal["velocity", "clean"] = "velocity"
@@ -44,11 +56,16 @@ class Flow:
     def pixel_error(
         self, config: ModelConfig, tokenizer: Variables, estimate: Latents, clips: LatentClips
     ) -> Float[Array, "b t"]:
-        assert clips.range_m is not None and clips.in_layout is not None
+        if clips.range_m is None or clips.in_layout is None:
+            raise InputError("pixel_weight is set, and the examples hold only latents. Set their `pixels` too.")
         (decoded, _), true = codec.decode_pixels(config, tokenizer, estimate), codec.to_pixels(config, clips.range_m)
         range_error = jnp.where(clips.in_layout, self.layout_weight, true[..., 1]) * jnp.abs(decoded - true)[..., 0]
         mask_error = optax.sigmoid_binary_cross_entropy(decoded[..., 1], true[..., 1])
         return (range_error + _MASK_WEIGHT * mask_error).mean(axis=(2, 3))
+
+    def visible(self, frames: int) -> visibility.Visibility:
+        """Among the frames that one call runs on."""
+        return visibility.bidirectional(frames)
 
     def predict(
         self,
@@ -62,28 +79,50 @@ class Flow:
         out: Any = network.apply(variables, noisy, sigma, clips.conditions)
         return out
 
-    def __call__(self, config: ModelConfig, optimizer: optax.GradientTransformation) -> Objective:
-        if config.dit is None:
-            raise InputError("The recipe's model has no dit; expected one for this objective to train.")
-        network = DiT(config.dit)
+    def estimate(
+        self, config: ModelConfig, variables: Variables, noisy: Latents, sigma: Array, clips: LatentClips, key: Array
+    ) -> Latents:
+        """The clean latents, as these weights see them."""
+        dit = dit_of(config)
+        return clean_estimate(dit, noisy, sigma, self.predict(DiT(dit), variables, noisy, sigma, clips, key))
 
-        def loss(networks: Networks, clips: LatentClips, key: Array) -> tuple[Array, Logs]:
-            level_key, pure_key, noise_key, predict_key = jax.random.split(key, 4)
-            clean, unknown = clips.clean, ~clips.conditions.known
-            level = shift_level(jax.nn.sigmoid(jax.random.normal(level_key, (len(clean), 1))), self.sampler.shift)
-            level = jnp.where(jax.random.bernoulli(pure_key, self.pure_noise_share, level.shape), 1, level)
-            sigma = level * unknown
-            noisy = clean + sigma[..., None, None, None] * (jax.random.normal(noise_key, clean.shape) - clean)
-            prediction = self.predict(network, networks["dit"], noisy, sigma, clips, predict_key)
+    def loss(self, config: ModelConfig, networks: Networks, clips: LatentClips, key: Array) -> tuple[Array, Logs]:
+        level_key, pure_key, noise_key, predict_key = jax.random.split(key, 4)
+        clean, unknown = clips.clean, ~clips.conditions.known
+        level = shift_level(jax.nn.sigmoid(jax.random.normal(level_key, (len(clean), 1))), self.sampler.shift)
+        level = jnp.where(jax.random.bernoulli(pure_key, self.pure_noise_share, level.shape), 1, level)
+        sigma = level * unknown
+        estimate = self.estimate(config, networks["dit"], noised(clean, sigma, noise_key), sigma, clips, predict_key)
 
-            estimate = clean_estimate(network.config, noisy, sigma, prediction)
-            share = unknown / jnp.maximum(unknown.sum(axis=1, keepdims=True), 1) / len(clean)
-            error = share * jnp.square(estimate - clean).mean(axis=(2, 3, 4))
-            logs = {"clean_error": error.sum()}
-            total = (error / level**2 if self.error_in == "velocity" else error).sum()  # clean error = sigma v error
-            if self.pixel_weight:
-                logs["pixel_error"] = (share * self.pixel_error(config, networks["tokenizer"], estimate, clips)).sum()
-                total += self.pixel_weight * logs["pixel_error"]
-            return total, logs
+        error = jnp.square(estimate - clean)
+        logs = {"clean_error": mean_over(unknown, error)}
+        # An error in the clean latents is sigma times that in the velocity.
+        total = mean_over(unknown, error.mean((2, 3, 4)) / (level**2 if self.error_in == "velocity" else 1))
+        if self.pixel_weight:
+            logs["pixel_error"] = mean_over(unknown, self.pixel_error(config, networks["tokenizer"], estimate, clips))
+            total += self.pixel_weight * logs["pixel_error"]
+        return total, logs
 
-        return Objective((Update(loss, "dit", optimizer),), sampler=self.sampler)
+    def validate(self, config: ModelConfig, networks: Networks, clips: LatentClips, key: Array) -> Sample:
+        """The clip's unknown frames, sampled from noise, beside the tokenizer's reconstruction of the true ones."""
+
+        def denoise(x: Latents, level: Array, _: None) -> tuple[Latents, None]:
+            return self.estimate(config, networks["dit"], x, jnp.asarray(ladder(self.sampler))[level], clips, key), None
+
+        made, _ = sample(self.sampler, denoise, None, clips.clean, clips.conditions.known, key)
+        both_m, _ = codec.decode(config, networks["tokenizer"], jnp.concatenate([made, clips.clean]))
+        made_m, true_m = codec.gate(config, both_m) * ~clips.conditions.known[..., None, None]
+        return Sample(made_m, true_m, {"loss": self.loss(config, networks, clips, key)[0]})
+
+    def flops(self, config: ModelConfig, clips: LatentClips) -> float:
+        visible = self.visible(frames := clips.clean.shape[1])
+        decoding = 2 * tokenizer_flops(config, frames) if self.pixel_weight else 0
+        return 3 * dit_flops(config, len(visible), float(visible.sum())) + decoding
+
+    def __call__(self, config: ModelConfig, optimizer: Optimizer) -> Objective:
+        return Objective(
+            (Update(functools.partial(self.loss, config), "dit", optimizer),),
+            validate=functools.partial(self.validate, config),
+            flops=functools.partial(self.flops, config),
+            sampler=self.sampler,
+        )

@@ -1,7 +1,6 @@
 """The tokenizer's objective: range, point, mask and KL losses."""
 
 import dataclasses
-from collections.abc import Iterable
 
 import jax
 import jax.numpy as jnp
@@ -13,13 +12,14 @@ from lidarverse_jax.models import codec
 from lidarverse_jax.models.codec import Clips, Variables
 from lidarverse_jax.models.config import ModelConfig
 from lidarverse_jax.models.dit import Latents
+from lidarverse_jax.models.flops import tokenizer_flops
 from lidarverse_jax.models.initial import Networks
-from lidarverse_jax.objectives.objective import Logs, Objective, Update
+from lidarverse_jax.objectives.objective import Logs, Objective, Optimizer, Sample, Survey, Update
 
 
 @dataclasses.dataclass(frozen=True)
 class Reconstruction:
-    """A batch is clips of range images in metres. The defaults are the authors'."""
+    """An example is a clip of range images in metres. The defaults are the authors'."""
 
     depth_weight: float = 1.0
     point_weight: float = 1.0
@@ -50,27 +50,35 @@ class Reconstruction:
             "kl": self.kl_weight * divergence.mean(),
         }
 
-    def __call__(self, config: ModelConfig, optimizer: optax.GradientTransformation) -> Objective:
-        def prepare(networks: Networks, range_m: Clips, key: Array | None) -> Clips:
+    def __call__(self, config: ModelConfig, optimizer: Optimizer) -> Objective:
+        def clip(range_m: Clips) -> Clips:
             return jnp.concatenate([range_m[:, :1], range_m], axis=1) if self.repeat_first else range_m
 
         def loss(networks: Networks, range_m: Clips, key: Array) -> tuple[Array, Logs]:
-            noise_key, level_key = jax.random.split(key)
+            range_m, (noise_key, level_key) = clip(range_m), jax.random.split(key)
             noise, jitter = jax.random.normal(noise_key, (2, *range_m.shape[:2], *config.latent_shape))
             level = self.latent_noise * jax.random.uniform(level_key, (len(range_m), 1, 1, 1, 1))
             terms = self.terms(config, networks["tokenizer"], range_m, noise, level * jitter)
             return jnp.stack(list(terms.values())).sum(), terms
 
-        @jax.jit
+        def validate(networks: Networks, range_m: Clips, key: Array) -> Sample:
+            made_m = codec.reconstruct(config, networks["tokenizer"], range_m[0])
+            return Sample(made_m, range_m[0], {"loss": loss(networks, range_m, key)[0]})
+
         def moments(networks: Networks, range_m: Clips) -> Array:
-            pixels = codec.to_pixels(config, prepare(networks, range_m, None), true_mask=config.conventions.true_mask)
+            pixels = codec.to_pixels(config, clip(range_m), true_mask=config.conventions.true_mask)
             posterior, _ = codec.run_tokenizer(config, networks["tokenizer"], "encode", pixels)
             return jnp.stack([posterior.mean.mean((0, 1, 2, 3)), posterior.mean.var((0, 1, 2, 3))])
 
-        def measure_latents(networks: Networks, batches: Iterable[Clips]) -> Networks:
-            means, variances = jnp.stack([moments(networks, batch) for batch in batches], axis=1)
-            statistics = {"latent_mean": means.mean(0), "latent_std": jnp.sqrt(variances.mean(0) + means.var(0))}
+        def measure_latents(networks: Networks, survey: Survey) -> Networks:
+            means, variances = survey(moments).swapaxes(0, 1)
+            statistics = {"latent_mean": means.mean(0), "latent_std": np.sqrt(variances.mean(0) + means.var(0))}
             tokenizer = networks["tokenizer"]
             return networks | {"tokenizer": tokenizer | {"tables": tokenizer["tables"] | statistics}}
 
-        return Objective((Update(loss, "tokenizer", optimizer),), prepare, measure_latents)
+        return Objective(
+            (Update(loss, "tokenizer", optimizer),),
+            finish=measure_latents,
+            validate=validate,
+            flops=lambda range_m: 6 * tokenizer_flops(config, range_m.shape[1] + self.repeat_first),
+        )

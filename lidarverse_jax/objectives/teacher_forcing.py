@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float
 
 from lidarverse_jax.models import visibility
@@ -21,6 +22,12 @@ class TeacherForcing(Flow):
     # In half of the steps, move the first frame up to this far into the past, where a long rollout leaves its sink.
     sink_gap: int = 0
 
+    def visible(self, frames: int) -> visibility.Visibility:
+        # No noisy frame reads the last block's clean copy, so that is left out.
+        read = int((visibility.block_of(frames) < visibility.block_of(frames)[-1]).sum())
+        kept = [*range(read), *range(frames, 2 * frames)]
+        return visibility.teacher_forcing(frames, self.history)[kept, :][:, kept]
+
     def predict(
         self,
         network: DiT,
@@ -30,23 +37,16 @@ class TeacherForcing(Flow):
         clips: LatentClips,
         key: Array,
     ) -> Latents:
-        frames = noisy.shape[1]
-        # No noisy frame reads the last block's clean copy, so that is left out.
-        read = int((visibility.block_of(frames) < visibility.block_of(frames)[-1]).sum())
-        kept = [*range(read), *range(frames, 2 * frames)]
-
-        def packed(clean: Array, noised: Array) -> Array:
-            return jnp.concatenate([clean[:, :read], noised], axis=1)
-
+        visible = self.visible(frames := noisy.shape[1])
+        read = len(visible) - frames
+        index = np.array([*range(read), *range(frames)])
         gap = jnp.maximum(jax.random.randint(key, (), -self.sink_gap, self.sink_gap + 1), 0)
-        positions = jnp.arange(frames).at[1:].add(gap)[None]
-        per_frame = {name: getattr(clips.conditions, name) for name in ("layout", "geometry", "known")}
         out: Any = network.apply(
             variables,
-            packed(clips.clean, noisy),
-            packed(jnp.zeros_like(sigma), sigma),
-            clips.conditions._replace(**{name: packed(value, value) for name, value in per_frame.items()}),
-            packed(positions, positions)[0],
-            visibility.teacher_forcing(frames, self.history)[kept, :][:, kept],
+            jnp.concatenate([clips.clean[:, :read], noisy], axis=1),
+            jnp.pad(sigma, ((0, 0), (read, 0))),
+            clips.conditions.frames(index),
+            index + gap * (index > 0),
+            visible,
         )
         return out[:, read:]

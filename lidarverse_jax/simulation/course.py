@@ -16,7 +16,7 @@ from lidarverse_data.sensor import Sensor
 from lidarverse_data.trajectory import Poses
 from lidarverse_jax.models.config import ModelConfig
 from lidarverse_jax.models.visibility import BLOCK_FRAMES
-from lidarverse_jax.rendering.layout import BoxSlots
+from lidarverse_jax.rendering.layout import BoxSlots, Segments
 from lidarverse_jax.rendering.resample import resample
 from lidarverse_jax.simulation.frames import (
     Frame,
@@ -94,6 +94,9 @@ class Planner:
     def boxes(self, frames: Sequence[Frame], origin_m: Origin) -> BoxSlots:
         return stack_boxes(frames, origin_m, self._reach_m, self.max_boxes)
 
+    def segments(self, vector_map: Map | None, frames: Sequence[Frame], origin_m: Origin) -> Segments:
+        return segments_in_reach(vector_map, frames, origin_m, self._reach_m, self.max_segments)
+
     def follow(self, origin_m: Origin | None, frame: Frame) -> tuple[Origin, Float[np.ndarray, " 3"]]:
         """The origin for this frame, and how far that moves it: by whole voxels, once the sensor is far from it."""
         here_m, voxel_m = frame.sweep.world_from_start[:3, 3], self.config.cache.voxel_m
@@ -114,7 +117,7 @@ class Planner:
                 move_m,
                 stack_sweeps(full, origin_m),
                 self.boxes(full, origin_m),
-                segments_in_reach(vector_map, frames, origin_m, self._reach_m, self.max_segments),
+                self.segments(vector_map, frames, origin_m),
                 valid,
                 known,
                 np.array([blank if frame.latents is None else frame.latents for frame in full]),

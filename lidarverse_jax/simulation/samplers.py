@@ -32,8 +32,9 @@ def sample(
     observed: Latents,
     known: Bool[Array, "b t"],
     key: Array,
+    steps: Int[Array, ""] | None = None,
 ) -> tuple[Latents, Carry]:
-    """Walk down the ladder. Known frames are never noised.
+    """Walk down the ladder, or only so many `steps` of it. Known frames are never noised.
 
     `denoise(x, level, carry)` estimates the clean latents, given each frame's place on the ladder.
     """
@@ -49,4 +50,5 @@ def sample(
         blend = (1 - sampler.eta) * implied_noise + sampler.eta * noise(step + 1)
         return jnp.where(keep, observed, (1 - lower) * clean + lower * blend), carry
 
-    return jax.lax.fori_loop(0, sampler.steps, descend, (jnp.where(keep, observed, noise(0)), carry))
+    start = jnp.where(keep, observed, noise(0)), carry
+    return jax.lax.fori_loop(0, sampler.steps if steps is None else steps, descend, start)

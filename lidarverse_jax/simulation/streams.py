@@ -27,7 +27,7 @@ def _put(batch: State, index: int, state: State) -> State:
 @functools.cache
 def compiled_batch(config: ModelConfig, mesh: Mesh) -> jax.stages.Wrapped:
     """`advance` for a batch of states and blocks. The devices share nothing but the weights."""
-    return compiling.jit(sharding.vmap_examples(mesh, functools.partial(advance, config)), donate_argnums=1)
+    return compiling.jit(sharding.map_examples(mesh, functools.partial(advance, config), turns=1), donate_argnums=1)
 
 
 def _with_actor_room(state: State, capacity: int) -> State:

@@ -1,15 +1,21 @@
-"""Batches as a pure function of the step, so that a resumed run sees the data of an unbroken one."""
+"""Batches as a pure function of the step. So the step is all that a checkpoint needs of the input, on any mesh."""
 
 import dataclasses
 import functools
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
 from lidarverse_jax import sharding
+from lidarverse_jax.models.config import ModelConfig
+from lidarverse_jax.training.sources import street_clip
+
+Batches = Callable[[int], Iterator[Any]]  # the batches from this one on
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,24 +26,59 @@ class Reuse:
     passes: int = 1
 
 
-def batch_source(
-    example: Callable[[Any, jax.Array], Any], shared: Any, batch: int, reuse: Reuse, mesh: Mesh, key: jax.Array
-) -> Callable[[int], Any]:
-    """Batches of `example(shared, key)`."""
-    make = sharding.map_examples(mesh, example)
-    seed = jax.random.key_data(key).tolist()
+def example_maker(config: ModelConfig, examples: Any, mesh: Mesh, batch: int) -> jax.stages.Wrapped:
+    """`(tokenizer, clips or None for streets, key, the batch's number) -> examples`."""
 
-    @functools.lru_cache(maxsize=1)
-    def pool(number: int) -> list[Any]:
-        keys = jax.random.split(jax.random.fold_in(key, number), (reuse.pool_batches, batch))
-        batches = [jax.device_get(make(shared, batch_keys)) for batch_keys in keys]
-        return [jax.tree.map(lambda x, i=i: x[i], made) for made in batches for i in range(batch)]
+    def make(tokenizer: Any, clips: Any, key: jax.Array, number: jax.Array) -> Any:
+        key, batch_key = jax.random.split(jax.random.fold_in(key, number))
 
-    def at(step: int) -> Any:
-        epoch, position = divmod(step, reuse.pool_batches)
-        examples = pool(epoch // reuse.passes)
-        chosen = np.random.default_rng([*seed, epoch]).permutation(len(examples)).reshape(-1, batch)[position]
-        stacked = jax.tree.map(lambda *parts: np.stack(parts), *(examples[i] for i in chosen))
-        return jax.device_put(stacked, sharding.by_example(mesh))
+        def one(tokenizer: Any, clip: Any, key: jax.Array) -> Any:
+            key, street_key = jax.random.split(key)
+            return examples(config, tokenizer, clip or street_clip(config, examples.frames, street_key), key, batch_key)
 
-    return at
+        return sharding.map_examples(mesh, one)(tokenizer, clips, jax.random.split(key, batch))
+
+    return jax.jit(make)
+
+
+def seed_of(key: jax.Array) -> int:
+    return int(jax.random.key_data(key)[-1]) >> 1
+
+
+def read(source: Any, mesh: Mesh, batch: int, key: jax.Array) -> Batches:
+    """Shuffled passes over anything with a length and items. Each host reads only its own devices' rows."""
+    from lidarverse_data.shuffling import shuffled_rows
+
+    rows = functools.partial(shuffled_rows, source, batch, sharding.own_rows(mesh, batch), seed_of(key))
+    return lambda first: (sharding.from_own_rows(mesh, batch, own) for own in rows(first))
+
+
+def made(make: Callable[..., Any], tokenizer: Any, clips: Batches | None, key: jax.Array) -> Batches:
+    def batches(first: int) -> Iterator[Any]:
+        for number, given in enumerate(clips(first) if clips else itertools.repeat(None), first):
+            yield make(tokenizer, given, key, np.int32(number))
+
+    return batches
+
+
+def reused(fresh: Batches, reuse: Reuse, mesh: Mesh, batch: int, key: jax.Array) -> Batches:
+    """An example keeps its row of the batch, and so stays on its device."""
+    if reuse == Reuse():
+        return fresh
+    size, by_row = reuse.pool_batches, functools.partial(jax.jit, out_shardings=sharding.by_example(mesh))
+    empty = by_row(functools.partial(jax.tree.map, lambda x: jnp.zeros((batch, size, *x.shape[1:]), x.dtype)))
+    put = by_row(lambda pool, i, new: jax.tree.map(lambda p, x: p.at[:, i].set(x), pool, new), donate_argnums=0)
+    pick = by_row(lambda pool, index: jax.tree.map(lambda p: jax.vmap(lambda row, i: row[i])(p, index), pool))
+
+    def batches(first: int) -> Iterator[Any]:
+        source, pool = fresh(first // (size * reuse.passes) * size), None
+        for step in itertools.count(first):
+            epoch, position = divmod(step, size)
+            if step == first or step % (size * reuse.passes) == 0:
+                for number, new in enumerate(itertools.islice(source, size)):
+                    pool = jax.block_until_ready(put(empty(new) if pool is None else pool, number, new))
+            if step == first or position == 0:
+                order = np.random.default_rng([seed_of(key), epoch]).random((size, batch)).argsort(axis=0)
+            yield pick(pool, order[position])
+
+    return batches

@@ -1,4 +1,7 @@
-"""Training examples from procedural streets. Each kind is a dataclass that maps `(config, networks, key)` to one."""
+"""From a clip of scans to a training example, on the device.
+
+Each kind is a dataclass with a number of `frames`, that maps `(config, tokenizer, clip, key, batch_key)` to an example.
+"""
 
 import dataclasses
 
@@ -7,23 +10,31 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
+from lidarverse_data.errors import InputError
 from lidarverse_data.sensor import Sensor
 from lidarverse_jax.models import codec
+from lidarverse_jax.models.codec import Variables
 from lidarverse_jax.models.config import ModelConfig
 from lidarverse_jax.models.dit import Conditions
-from lidarverse_jax.models.initial import Networks
 from lidarverse_jax.objectives.flow import LatentClips
+from lidarverse_jax.objectives.rollout import Episode, with_static_memory
 from lidarverse_jax.rendering.points import RangeImages
-from lidarverse_jax.streets import road, scanner
+from lidarverse_jax.streets import road
+from lidarverse_jax.training.sources import Clip
 
 _BLIND_SPOTS = 7
 _LAYOUT_SLACK_M = 2.0  # how far behind its box's face an object's surface may lie
 
 
-def _street_clip(config: ModelConfig, frames: int, key: Array) -> tuple[scanner.Clip, RangeImages]:
-    """A clip and its layout images."""
-    clip = scanner.clip(road.new_street(key), config.sensor, jnp.arange(frames))
-    return clip, config.draw_layout(clip.scans.sweeps, clip.map, clip.scans.boxes)
+def _layout(config: ModelConfig, clip: Clip) -> RangeImages:
+    return config.draw_layout(clip.scans.sweeps, clip.map, clip.scans.boxes)
+
+
+def _latents(config: ModelConfig, tokenizer: Variables, range_m: Float[Array, "n t h w"], key: Array) -> Array:
+    def encode(one: tuple[Array, Array]) -> Array:
+        return codec.encode(config, tokenizer, one[0][None], one[1][None])[0][0]
+
+    return jax.lax.map(encode, (range_m, jax.random.normal(key, (*range_m.shape[:2], *config.latent_shape))))
 
 
 def _field_of_view(sensor: Sensor, share: float, key: Array) -> Bool[Array, "h w"]:
@@ -47,58 +58,97 @@ class RangeClips:
     layout_share: float = 0.0  # clips that show the map and boxes instead of scans
     restricted_share: float = 0.0  # see `_field_of_view`
 
-    def __call__(self, config: ModelConfig, networks: Networks, key: Array) -> Float[Array, "t h w"]:
-        street_key, kind_key, fan_key = jax.random.split(key, 3)
+    def __call__(self, config: ModelConfig, tokenizer: Variables, clip: Clip, key: Array, batch_key: Array) -> Array:
+        kind_key, fan_key = jax.random.split(key)
+        range_m = clip.scans.range_m * _field_of_view(config.sensor, self.restricted_share, fan_key)
+        if not self.layout_share:
+            return range_m
         return jax.lax.cond(
-            jax.random.bernoulli(kind_key, self.layout_share),
-            lambda: _street_clip(config, self.frames, street_key)[1],
-            lambda: (
-                _street_clip(config, self.frames, street_key)[0].scans.range_m
-                * _field_of_view(config.sensor, self.restricted_share, fan_key)
-            ),
+            jax.random.bernoulli(kind_key, self.layout_share), lambda: _layout(config, clip), lambda: range_m
         )
 
 
 @dataclasses.dataclass(frozen=True)
-class ConditionedClips:
-    """`LatentClips` for the DiT, each with its own draw of the evidence that the three tasks give."""
+class Episodes:
+    """An `Episode`: a clip with a draw of the evidence that the three tasks give. The defaults are the authors'.
+
+    The known frames, the layout and the geometry are drawn independently, as values, so no draw recompiles anything.
+    """
 
     frames: int = 21
     known_frames: tuple[int, ...] = (1, 2, 4, 8, 10, 12, 16)
     known_share: float = 0.5  # clips that start with observed frames
     layout_share: tuple[float, float] = (0.5, 0.5)  # clips with a layout: of those without evidence, and of the rest
     geometry_shares: tuple[float, float, float] = (0.1, 0.45, 0.45)  # dropped, rolling, frozen
-    source_share: float = 0.25  # frames that frozen geometry is made from
+    source_frames: tuple[int, ...] = (1, 2, 4, 8, 10, 12, 16, 20)  # frozen geometry is made from the first so many
+    source_share: float = 0.0  # if set, it is made from the known frames and this share of the others instead
+    per_clip: bool = False  # each clip has its own draw; else the batch shares one
+    prefill: bool = False  # known frames are in the rolling cache from the start, as they are in a simulator
     unboxed_share: float = 0.0  # clips whose rolling cache is told of no boxes, as most logs have none
     restricted_share: float = 0.0  # see `_field_of_view`
 
-    def __call__(self, config: ModelConfig, networks: Networks, key: Array) -> LatentClips:
-        keys, frame, memory = jax.random.split(key, 7), jnp.arange(self.frames), config.memory
+    def __post_init__(self) -> None:
+        if self.known_share and not 0 < min(self.known_frames, default=0) <= max(self.known_frames) < self.frames:
+            raise InputError(f"known_frames is {self.known_frames}; expected counts from 1 to below {self.frames}.")
+        if min(self.geometry_shares) < 0 or abs(sum(self.geometry_shares) - 1) > 1e-6:
+            raise InputError(f"geometry_shares is {self.geometry_shares}; expected three shares that add up to 1.")
+
+    def episode(self, config: ModelConfig, clip: Clip, key: Array, batch_key: Array) -> Episode:
+        """All but its latents."""
+        frame, memory, (key, fan_key) = (
+            jnp.arange(self.frames),
+            with_static_memory(config).memory,
+            jax.random.split(key),
+        )
+        keys, voxels = jax.random.split(key if self.per_clip else batch_key, 4), clip.scans.range_m.size
         has_prefix, has_layout, boxed = jax.random.uniform(keys[0], (3,))
         known = jax.random.choice(keys[1], jnp.array(self.known_frames)) * (has_prefix < self.known_share)
         mode = jax.random.choice(keys[2], 3, p=jnp.array(self.geometry_shares))
         with_layout = has_layout < jnp.where((known > 0) | (mode == 2), self.layout_share[1], self.layout_share[0])
+        if self.source_share:
+            luck = jax.random.uniform(keys[3], (self.frames,))
+            sources = (luck < self.source_share) | (luck == luck.min()) | (frame < known)
+        else:
+            sources = frame < jax.random.choice(keys[3], jnp.array(self.source_frames))
 
         # Only the evidence has a restricted view. A model that made such scans too would drift into making them.
-        clip, layout = _street_clip(config, self.frames, keys[3])
-        evidence_m = clip.scans.range_m * _field_of_view(config.sensor, self.restricted_share, keys[4])
-        range_m = jnp.where((frame < known)[:, None, None], evidence_m, clip.scans.range_m)
-        world = memory.empty(self.frames * config.sensor.rows * config.sensor.columns, self.frames)
-        told = clip.scans.boxes._replace(valid=clip.scans.boxes.valid & (boxed >= self.unboxed_share))
-        luck = jax.random.uniform(keys[5], (self.frames,))
-        sources = (luck < self.source_share) | (luck == luck.min()) | (frame < known)
-        kinds = [
-            lambda: jnp.zeros_like(layout),
-            lambda: memory.rolling_geometry(world, clip.scans._replace(range_m=range_m, boxes=told), known),
-            lambda: memory.frozen_geometry(world, clip.scans._replace(range_m=evidence_m, valid=sources)),
-        ]
-        drawn = [kind if share else kinds[0] for kind, share in zip(kinds, self.geometry_shares, strict=True)]
-        geometry = jax.lax.switch(mode, drawn)  # a kind that is never drawn is not compiled
-
-        noise = jax.random.normal(keys[6], (3, self.frames, *config.latent_shape))
-        latents, _ = codec.encode(config, networks["tokenizer"], jnp.stack([range_m, layout, geometry]), noise)
-        conditions = Conditions(
-            latents[1] * with_layout, latents[2] * (mode > 0), frame < known, jnp.int32(config.sensor_id)
+        evidence_m = clip.scans.range_m * _field_of_view(config.sensor, self.restricted_share, fan_key)
+        scans = clip.scans._replace(
+            range_m=jnp.where((frame < known)[:, None, None], evidence_m, clip.scans.range_m),
+            boxes=clip.scans.boxes._replace(valid=clip.scans.boxes.valid & (boxed >= self.unboxed_share)),
         )
-        in_layout = with_layout & (layout > 0) & (jnp.abs(layout - range_m) < _LAYOUT_SLACK_M)
-        return LatentClips(latents[0], conditions, range_m, in_layout)
+        world, frozen_m = memory.empty(voxels, 1), jnp.zeros_like(evidence_m)
+        if self.prefill and self.geometry_shares[1]:  # what is never drawn is not compiled
+            world, scans = memory.observe(world, scans, known * (mode == 1)), scans._replace(valid=frame >= known)
+        if self.geometry_shares[2]:
+            given = memory.empty(voxels, self.frames), clip.scans._replace(range_m=evidence_m, valid=sources)
+            frozen_m = jax.lax.cond(mode == 2, memory.frozen_geometry, lambda *_: frozen_m, *given)
+        with_layout &= clip.map.valid.any() | clip.scans.boxes.valid.any()
+        return Episode(
+            scans, world, frame < known, None, _layout(config, clip), frozen_m, with_layout, mode > 0, mode == 1
+        )
+
+    def __call__(self, config: ModelConfig, tokenizer: Variables, clip: Clip, key: Array, batch_key: Array) -> tuple:
+        key, noise_key = jax.random.split(key)
+        episode = self.episode(config, clip, key, batch_key)
+        observed = _latents(config, tokenizer, episode.scans.range_m[None, : max(self.known_frames)], noise_key)[0]
+        return episode._replace(observed=jnp.pad(observed, [(0, self.frames - len(observed))] + [(0, 0)] * 3))
+
+
+@dataclasses.dataclass(frozen=True)
+class ConditionedClips(Episodes):
+    """`LatentClips`: an episode whose rolling geometry comes from the true scans, with everything encoded."""
+
+    pixels: bool = False  # also keep the scans, for a loss on decoded pixels
+
+    def __call__(self, config: ModelConfig, tokenizer: Variables, clip: Clip, key: Array, batch_key: Array) -> tuple:
+        key, noise_key = jax.random.split(key)
+        e = self.episode(config, clip, key, batch_key)
+        range_m, geometry_m, roll = e.scans.range_m, e.frozen_m, with_static_memory(config).memory.rolling_geometry
+        if self.geometry_shares[1]:
+            geometry_m = jax.lax.cond(e.rolling, roll, lambda *_: e.frozen_m, e.world, e.scans)
+        images = [range_m, e.layout_m] + [geometry_m] * (self.geometry_shares[0] < 1)
+        latents = _latents(config, tokenizer, jnp.stack(images), noise_key)
+        told = Conditions(latents[1] * e.use_layout, latents[-1] * e.use_geometry, e.known, jnp.int32(config.sensor_id))
+        in_layout = e.use_layout & (e.layout_m > 0) & (jnp.abs(e.layout_m - range_m) < _LAYOUT_SLACK_M)
+        return LatentClips(latents[0], told, *(range_m, in_layout) * self.pixels)

@@ -1,137 +1,111 @@
-"""The one training loop. It knows no objective by name."""
+"""The one training loop: the host's side of a stage."""
 
-import functools
-import json
-import math
+import dataclasses
 import time
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
-import jax.numpy as jnp
-import optax
-import orbax.checkpoint as ocp
-from etils import epath
-from jax.sharding import Mesh
+import numpy as np
 
-from lidarverse_data.errors import InputError, reading
-from lidarverse_jax import sharding
-from lidarverse_jax.models.initial import Networks
-from lidarverse_jax.objectives.objective import Logs, Objective, Update
+from lidarverse_data.errors import InputError
+from lidarverse_jax.training import hosts
+from lidarverse_jax.training.batches import Batches
+from lidarverse_jax.training.checkpoints import Checkpoints
+from lidarverse_jax.training.journal import Journal
+from lidarverse_jax.training.step import Learner, Report, TrainState
+from lidarverse_jax.training.utilisation import peak_flops_per_second
+from lidarverse_jax.training.validation import Validation
 
-CHECKPOINT_VERSION = 1
-
-
-class TrainState(NamedTuple):
-    step: jax.Array
-    networks: Networks
-    optimizers: tuple[optax.OptState, ...]
+_MOST_SKIPPED = 3  # in a row. One bad batch must not end a run, since the resumed run would meet it again
 
 
-def initial_state(objective: Objective, networks: Networks) -> TrainState:
-    optimizers = tuple(update.optimizer.init(networks[update.trains]["params"]) for update in objective.updates)
-    return TrainState(jnp.zeros((), jnp.int32), networks, optimizers)
+class Stopped(Exception):
+    """The run was asked to stop, and has saved."""
 
 
-def _apply(
-    update: Update, prepared: Any, key: jax.Array, networks: Networks, optimizer: Any
-) -> tuple[Networks, Any, Logs]:
-    def with_params(params: Any) -> Networks:
-        return networks | {update.trains: networks[update.trains] | {"params": params}}
-
-    params = networks[update.trains]["params"]
-    (loss, logs), grads = jax.value_and_grad(lambda p: update.loss(with_params(p), prepared, key), has_aux=True)(params)
-    changes, optimizer = update.optimizer.update(grads, optimizer, params)
-    logs = {"loss": loss, "gradient_norm": optax.tree.norm(grads), **logs}
-    return with_params(optax.apply_updates(params, changes)), optimizer, logs
-
-
-def train_step(objective: Objective, state: TrainState, batch: Any, key: jax.Array) -> tuple[TrainState, Logs]:
-    """The first update's logs keep their names; the others' take their network's as a prefix, and are 0 off turn."""
-    prepare_key, *keys = jax.random.split(jax.random.fold_in(key, state.step), 1 + len(objective.updates))
-    prepared = jax.lax.stop_gradient(objective.prepare(state.networks, batch, prepare_key))
-    networks, optimizers = state.networks, list(state.optimizers)
-    all_logs: Logs = {}
-    for number, update in enumerate(objective.updates):
-        apply = functools.partial(_apply, update, prepared, keys[number])
-        inputs = networks, optimizers[number]
-        if update.every == 1:
-            networks, optimizers[number], logs = apply(*inputs)
-        else:
-            idle = jax.tree.map(jnp.zeros_like, jax.eval_shape(apply, *inputs)[2])
-            due = state.step % update.every == 0
-            networks, optimizers[number], logs = jax.lax.cond(due, apply, lambda *same, z=idle: (*same, z), *inputs)
-        all_logs |= {f"{update.trains}/{name}" if number else name: value for name, value in logs.items()}
-    return TrainState(state.step + 1, networks, tuple(optimizers)), all_logs
-
-
-class MetricsFile(NamedTuple):
-    """One JSON line for each logged step. Steps are counted over all the stages of a run."""
-
-    path: epath.Path
+@dataclasses.dataclass(frozen=True)
+class Schedule:
     stage: str
-    first_step: int
+    steps_before: int  # in the run's earlier stages
+    checkpoint_every: int
+    log_every: int
+    validate_every: int
 
-    def rewind(self, step: int) -> None:
-        """Forget what an interrupted run logged after its last checkpoint, a half-written line included."""
-        lines = self.path.read_text().split("\n")[:-1] if self.path.exists() else []
-        partial = self.path.with_suffix(".partial")
-        partial.write_text("".join(f"{line}\n" for line in lines if json.loads(line)["step"] <= self.first_step + step))
-        partial.replace(self.path)
 
-    def append(self, step: int, values: dict[str, float]) -> None:
-        with self.path.open("a") as file:
-            file.write(json.dumps({"step": self.first_step + step, **values, "stage": self.stage}) + "\n")
+def _means(reports: dict[int, Report]) -> dict[str, Any]:
+    """Of the updates that were taken. The loss is `None` if there was none."""
+    columns = {name: [r.logs[name] for r in reports.values()] for name in next(iter(reports.values())).logs}
+    finite = {name: [float(x) for x in values if np.isfinite(x)] for name, values in columns.items()}
+    skipped = [step for step, report in reports.items() if report.skipped.any()]
+    means: dict[str, Any] = {name: sum(values) / len(values) for name, values in finite.items() if values}
+    return {"loss": None} | means | ({"skipped": skipped} if skipped else {})
 
 
 def train(
-    objective: Objective,
-    networks: Networks,
-    batch_at: Callable[[int], Any],
+    learner: Learner,
+    state: TrainState,
+    batches: Batches,
     key: jax.Array,
-    *,
-    steps: int,
-    mesh: Mesh,
-    checkpoints: epath.Path,
-    checkpoint_every: int,
-    metrics: MetricsFile,
-    log_every: int,
-    report: Callable[[int], None],
-) -> Networks:
-    """Train up to `steps`, from the newest checkpoint if there is one. A logged value is the mean since the last."""
-    everywhere = sharding.replicated(mesh)
-    state = jax.jit(functools.partial(initial_state, objective), out_shardings=everywhere)(networks)
-    advance = jax.jit(functools.partial(train_step, objective), donate_argnums=0, out_shardings=everywhere)
-    options = ocp.CheckpointManagerOptions(max_to_keep=2, cleanup_tmp_directories=True)
-    with ocp.CheckpointManager(
-        checkpoints, options=options, metadata={"format_version": CHECKPOINT_VERSION}
-    ) as manager:
-        if (newest := manager.latest_step()) is not None:
-            with reading(checkpoints / str(newest), "a whole checkpoint (remove it to resume from the one before)"):
-                state = manager.restore(newest, args=ocp.args.StandardRestore(state))
-        if int(state.step) > steps:
-            raise InputError(
-                f"{checkpoints} is at step {state.step}; expected at most the recipe's {steps}. Raise steps."
+    schedule: Schedule,
+    checkpoints: Checkpoints,
+    journal: Journal,
+    validate: Validation | None = None,
+    flops_per_step: float | None = None,
+    report: Callable[[int], None] = lambda step: None,
+) -> TrainState:
+    """From the state's step to the learner's last. A logged value is the mean since the line before."""
+    advance, first = learner.jitted_step(state), int(state.step)
+    if first == learner.steps:
+        return state
+    peak, stream = peak_flops_per_second(list(learner.mesh.devices.flat)), batches(first)
+    unlogged: dict[int, Report] = {}
+    with hosts.stop_requests() as asked_to_stop:
+        batch, in_a_row, since, waited_s = next(stream), 0, time.perf_counter(), 0.0
+        for step in range(first + 1, learner.steps + 1):
+            (state, told), number, last = (
+                advance(state, batch, key),
+                schedule.steps_before + step,
+                step == learner.steps,
             )
-        metrics.rewind(int(state.step))
-
-        unread: list[Logs] = []
-        since = time.perf_counter()
-        for step in range(int(state.step) + 1, steps + 1):
-            state, logs = advance(state, batch_at(step - 1), key)
-            unread.append(logs)
-            if jax.default_backend() == "cpu":  # with several steps in flight, XLA's CPU collectives can deadlock
+            if jax.default_backend() == "cpu":  # with several programs in flight, XLA's CPU collectives can deadlock
                 jax.block_until_ready(state)
-            saving = step % checkpoint_every == 0 or step == steps
-            if saving or step % log_every == 0:
-                history, now = jax.device_get(unread), time.perf_counter()
-                for at, values in enumerate(history, metrics.first_step + step - len(history) + 1):
-                    if not all(map(math.isfinite, values.values())):
-                        raise InputError(f"The loss or gradient is not finite at step {at}. Lower the learning rate.")
-                means = {name: sum(float(values[name]) for values in history) / len(history) for name in logs}
-                metrics.append(step, means | {"step_seconds": (now - since) / len(history)})
-                unread, since = [], now
+            validating = validate and (last or step % schedule.validate_every == 0)
+            scores: dict[str, float] = {}
+            picture = None
+            if validate and validating:
+                jax.block_until_ready(state)
+                start = time.perf_counter()
+                scores, picture = validate(state)
+                since += time.perf_counter() - start
+            start = time.perf_counter()
+            batch = None if last else next(stream)  # while the device is busy
+            waited_s += time.perf_counter() - start
+            unlogged[number] = told = jax.device_get(told)
+
+            in_a_row = np.where(told.due, (in_a_row + 1) * told.skipped, in_a_row)
+            if told.skipped.any():
+                hosts.note(f"The loss or gradient is not finite at step {number}, so its update was skipped.")
+            diverged, stopping = np.max(in_a_row) >= _MOST_SKIPPED, asked_to_stop(number)
+            # A checkpoint of weights that may have diverged would push out the ones to go back to.
+            saving = (
+                last or stopping or (step % schedule.checkpoint_every == 0 and not np.any(in_a_row))
+            ) and not diverged
+            if saving or validating or diverged or step % schedule.log_every == 0:
+                seconds = time.perf_counter() - since
+                speed = {"step_seconds": seconds / len(unlogged), "input_wait": waited_s / seconds}
+                speed |= {"mfu": flops_per_step / speed["step_seconds"] / peak} if flops_per_step else {}
+                journal.write(number, schedule.stage, _means(unlogged) | speed | scores, picture)
+                unlogged, since, waited_s = {}, since + seconds, 0.0
+            if diverged:
+                raise InputError(
+                    f"The loss or gradient was not finite {_MOST_SKIPPED} times in a row, up to step {number}. Resume "
+                    "with --retune and a lower learning rate, or another seed."
+                )
             if saving:
-                manager.save(step, args=ocp.args.StandardSave(state), force=True)
+                journal.upload()  # first, so that no checkpoint is ahead of the log
+                checkpoints.save(step, state)
             report(step)
-    return state.networks
+            if stopping:
+                raise Stopped(f"Stopped at step {number}. The same command resumes.")
+    return state

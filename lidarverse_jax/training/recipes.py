@@ -2,32 +2,48 @@
 
 import ast
 import dataclasses
+import functools
+import inspect
 import pkgutil
 import runpy
+import typing
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from flax.traverse_util import flatten_dict
 
 import lidarverse_configs
 from lidarverse_data.errors import InputError, reading
 from lidarverse_jax.models.config import ModelConfig
+from lidarverse_jax.models.dit import Saved
+from lidarverse_jax.objectives.optimizers import OptimizerConfig
+from lidarverse_jax.sharding import Layout
 from lidarverse_jax.training.batches import Reuse
-from lidarverse_jax.training.optimizers import OptimizerConfig
 from lidarverse_jax.weights import settings
+from lidarverse_jax.weights.loading import open_model
 
 
 @dataclasses.dataclass(frozen=True)
 class Component:
-    """A dataclass, named as `module:Class`, and the values of its fields."""
+    """A dataclass and its fields, or a function and its keyword-only arguments: `module:name` or `file.py:name`."""
 
     name: str
     settings: dict[str, Any] = dataclasses.field(default_factory=dict)
 
-    def build(self) -> Any:
-        with reading(self.name, "an importable dataclass, as module:Class"):
-            return settings.from_json(pkgutil.resolve_name(self.name), self.settings, self.name)
+    def build(self, where: str, folder: str = ".") -> Any:
+        file, _, name = self.name.rpartition(":")
+        with reading(self.name, "a dataclass or a function, as module:name or file.py:name"):
+            found = (
+                runpy.run_path(str(Path(folder, file)))[name]
+                if file.endswith(".py")
+                else pkgutil.resolve_name(self.name)
+            )
+            if dataclasses.is_dataclass(found):
+                return settings.from_json(found, self.settings, f"{where}.settings")
+            hints, parameters = typing.get_type_hints(found), inspect.signature(found).parameters
+        kinds = {key: hints.get(key, Any) for key, own in parameters.items() if own.kind == own.KEYWORD_ONLY}
+        return functools.partial(found, **settings.fields_from_json(kinds, self.settings, f"{where}.settings"))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,7 +53,12 @@ class Stage:
     steps: int
     batch: int
     optimizer: OptimizerConfig = OptimizerConfig()
+    accumulate: int = 1  # each device takes its share of the batch in so many turns; 0 is one example at a time
+    saved: Saved | None = None  # what blocks keep for the backward pass, if not as the model says
+    tokenizer_dtype: Literal["float32", "float16", "bfloat16"] | None = None  # within this stage alone
+    model: dict[str, Any] = dataclasses.field(default_factory=dict)  # changes to the model, from this stage on
     reuse: Reuse = Reuse()
+    stored_examples: int = 0  # encode so many once, and train from those
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,21 +66,33 @@ class Recipe:
     model: ModelConfig
     stages: dict[str, Stage]
     order: tuple[str, ...]
+    start: str = ""  # a model to start from. The file's `model` then holds only the changes to it
+    cosmos: str = ""  # a Cosmos checkpoint for the DiT to start from
+    data: str = ""  # a training set; else procedural streets
     seed: int = 0
+    mesh: Layout = Layout()
     checkpoint_every: int = 1000
     log_every: int = 1
-    cpu_devices: int = 1  # without an accelerator, split each batch over this many CPU devices
+    validate_every: int = 1000  # and at the end of each stage
+    validation_batches: int = 1
+    cpu_devices: int = 1  # without an accelerator, use this many CPU devices
+    folder: str = "."  # that `file.py:name` is relative to: the recipe's own
 
     def __post_init__(self) -> None:
         if not self.order or len(set(self.order)) < len(self.order) or not set(self.order) <= self.stages.keys():
             raise InputError(f"order is {self.order}; expected stages among {sorted(self.stages)}, each once.")
-        counts = {name: getattr(self, name) for name in ("checkpoint_every", "log_every", "cpu_devices")}
+        if not 0 <= self.seed < 2**32:
+            raise InputError(f"seed is {self.seed}; expected 0 to {2**32 - 1}.")
+        names = "checkpoint_every", "log_every", "validate_every", "cpu_devices", "validation_batches"
+        counts = {name: getattr(self, name) for name in names}
         for name, stage in self.stages.items():
-            own = {"steps": stage.steps, "batch": stage.batch, **dataclasses.asdict(stage.reuse)}
-            counts |= {f"{key} of stage {name}": value for key, value in own.items()}
+            if not name.replace("-", "_").isidentifier():
+                raise InputError(f"A stage is named {name!r}; expected letters, digits, _ and -, as it names a folder.")
+            own = {key: getattr(stage, key) for key in ("steps", "batch", "accumulate", "stored_examples")}
+            counts |= {f"stages.{name}.{key}": x for key, x in (own | dataclasses.asdict(stage.reuse)).items()}
         for name, count in counts.items():
-            if count < 1:
-                raise InputError(f"{name} is {count}; expected at least 1.")
+            if count < (least := int(not name.endswith(("accumulate", "stored_examples", "validation_batches")))):
+                raise InputError(f"{name} is {count}; expected at least {least}.")
 
 
 def _recipe_file(source: str) -> Path:
@@ -69,20 +102,45 @@ def _recipe_file(source: str) -> Path:
     return shipped.get(source, Path(source))
 
 
-def load_recipe(source: str, overrides: Sequence[str] = ()) -> Recipe:
-    """A shipped recipe by name, or a file with `get_config()`, changed by `KEY=VALUE` overrides."""
+def _value(text: str, old: Any) -> Any:
+    try:
+        return (
+            text if isinstance(old, str) else ast.literal_eval(text.capitalize() if text in ("true", "false") else text)
+        )
+    except (ValueError, SyntaxError):
+        return text  # a word; the setting's type decides whether it may be one
+
+
+def recipe_values(source: str, overrides: Sequence[str] = ()) -> dict[str, Any]:
+    """A shipped recipe by name, or a file with `get_config()`, changed by `KEY=VALUE` overrides. It needs no device."""
     with reading(source, "a Python file whose get_config() returns a ConfigDict"):
-        config = runpy.run_path(str(_recipe_file(source)))["get_config"]()
-    known = flatten_dict(config.to_dict(), sep=".")
+        values = runpy.run_path(str(_recipe_file(source)))["get_config"]().to_dict()
+        stages = list(values["stages"])
     for override in overrides:
-        key, _, text = override.partition("=")
-        if key not in known:
+        key, equals, text = override.partition("=")
+        if not equals:
+            raise InputError(f"Got --set {override}; expected KEY=VALUE.")
+        known, path = flatten_dict(values, sep="."), key.split(".")
+        if path[0] in Stage.__annotations__ and path[0] not in Recipe.__annotations__:
+            paths = [["stages", name, *path] for name in stages]  # a stage's key alone sets it for every stage
+        elif path[0] == "stages" and ".".join(path[1:2]) not in stages:
             raise settings.unknown_key(key, known)
-        try:
-            config.update_from_flattened_dict({key: text if isinstance(known[key], str) else ast.literal_eval(text)})
-        except (ValueError, TypeError, SyntaxError) as error:
-            raise InputError(f"{key} is set to {text!r}; expected a value like {known[key]!r}.") from error
-    values = config.to_dict()
-    values.pop("steps", None)  # a recipe of one stage may offer this short name for that stage's steps
-    with reading(source, "a recipe with a model, stages and their order"):
-        return settings.from_json(Recipe, values, "recipe")
+        elif path[0] not in Recipe.__annotations__:
+            raise settings.unknown_key(key, [*known, *Stage.__annotations__, *Recipe.__annotations__])
+        else:
+            paths = [path]
+        for each in paths:
+            value = _value(text, known.get(".".join(each)))
+            value = tuple(map(str.strip, value.split(","))) if key == "order" and isinstance(value, str) else value
+            values = settings.merged(values, functools.reduce(lambda inner, name: {name: inner}, each[::-1], value))
+    return {"folder": str(_recipe_file(source).resolve().parent)} | values
+
+
+def resolve(values: dict[str, Any]) -> Recipe:
+    if isinstance(start := values.get("start"), str) and start:
+        values = settings.merged({"model": settings.to_json(open_model(start).config)}, values)
+    return settings.from_json(Recipe, values, "recipe")
+
+
+def load_recipe(source: str, overrides: Sequence[str] = ()) -> Recipe:
+    return resolve(recipe_values(source, overrides))

@@ -1,100 +1,147 @@
-"""A training run: a recipe's stages in order, each ending in a model package."""
+"""A training run: a recipe's stages in order, each ending in a model package that the next starts from."""
 
-import dataclasses
+import contextlib
 import functools
-import json
+import itertools
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 from etils import epath
-from flax.traverse_util import flatten_dict
 
-from lidarverse_data.errors import InputError, reading
+from lidarverse_data.errors import InputError
+from lidarverse_data.training_set import TrainingSet
 from lidarverse_jax import sharding
-from lidarverse_jax.models.initial import initial_networks
-from lidarverse_jax.training import loop
-from lidarverse_jax.training.batches import batch_source
-from lidarverse_jax.training.optimizers import build_optimizer
+from lidarverse_jax.rendering.resample import require_overlap
+from lidarverse_jax.training import batches, hosts, loop, record, starting
+from lidarverse_jax.training.checkpoints import Checkpoints
+from lidarverse_jax.training.journal import Journal
+from lidarverse_jax.training.plans import Plan, plans_of
 from lidarverse_jax.training.recipes import Recipe
-from lidarverse_jax.weights import package, settings
+from lidarverse_jax.training.sources import RecordedClips
+from lidarverse_jax.training.step import Learner, TrainState, as_batch
+from lidarverse_jax.training.stored import StoredExamples
+from lidarverse_jax.training.validation import validation
+from lidarverse_jax.weights import package
+from lidarverse_jax.weights.loading import open_model
 
-FORMAT_VERSION = 1
-_FINISHING_BATCHES = 64
+_SURVEYED_EXAMPLES = 512
 
 
-def _claim(out: epath.Path, recipe: Recipe) -> None:
-    """Start a run in an empty folder, or check that the run there is this one."""
-    record, values = out / "recipe.json", settings.to_json(recipe)
-    if record.exists():
-        with reading(record, "the recipe of the run to resume"):
-            earlier = json.loads(record.read_text())["recipe"]
-        started = [name for name in earlier["order"] if (out / "checkpoints" / name).exists()]
+def _key(recipe: Recipe, *names: str) -> jax.Array:
+    """`procedural_drive` uses a seed's own key, so none of its streets is ever trained on."""
+    return jax.random.fold_in(jax.random.key(recipe.seed), zlib.crc32("/".join(names).encode()))
 
-        def binding(values: dict[str, Any]) -> dict[str, Any]:
-            """What the steps so far depend on. The newest stage may grow, and later ones may change freely."""
-            stages = {name: values["stages"].get(name, {}) for name in started}
-            order = values["order"][: len(started)]
-            flat = flatten_dict(
-                {"model": values["model"], "seed": values["seed"], "order": order, "stages": stages}, sep="."
+
+def _first_tensors(recipe: Recipe, plan: Plan) -> Mapping[str, package.Tensor]:
+    tensors = starting.fitting(plan.config, open_model(recipe.start).tensors, recipe.start) if recipe.start else {}
+    return tensors | (starting.cosmos_tensors(plan.config, recipe.cosmos) if recipe.cosmos else {})
+
+
+def _write_result(folder: epath.Path, plan: Plan, learner: Learner, state: TrainState, fresh: batches.Batches) -> None:
+    networks = learner.result(state)
+
+    def survey(function: Callable[..., Any]) -> Any:
+        each = jax.jit(sharding.map_examples(learner.mesh, lambda weights, x: function(weights, as_batch(x))))
+        count = min(-(-_SURVEYED_EXAMPLES // plan.stage.batch), plan.stage.steps)
+        parts = [sharding.to_host(learner.mesh, each(networks, batch)) for batch in itertools.islice(fresh(0), count)]
+        return jax.tree.map(lambda *x: np.concatenate(x), *parts)
+
+    kept = {name: own for name, own in plan.objective.finish(networks, survey).items() if name in ("tokenizer", "dit")}
+    # An array at a time, so that no device ever holds the whole.
+    whole = jax.tree.map(lambda x: sharding.to_host(learner.mesh, x) if isinstance(x, jax.Array) else x, kept)
+    if hosts.is_first():
+        package.write_package(folder, plan.result, package.tensors_of(whole))
+    hosts.wait_for_all("package written")
+
+
+def _run_stage(
+    root: epath.Path,
+    recipe: Recipe,
+    plan: Plan,
+    data: TrainingSet | None,
+    tensors: Callable[[], Mapping[str, package.Tensor]],
+    report: Callable[[int], None],
+) -> None:
+    learner, stage, key = plan.learner(recipe.mesh), plan.stage, functools.partial(_key, recipe, plan.name)
+    mesh, checkpoints = learner.mesh, Checkpoints(root / "checkpoints" / plan.name)
+    if mesh.size < jax.device_count():
+        hosts.note(f"Stage {plan.name} uses {mesh.size} of {jax.device_count()} devices, for a batch of {stage.batch}.")
+    state = checkpoints.restore(plan.state_shapes(learner))
+    state = state or learner.start(starting.first_networks(plan.config, tensors(), _key(recipe, "weights"), mesh))
+    if int(state.step) > stage.steps:
+        raise InputError(f"{checkpoints.folder} is at step {state.step}; expected at most {stage.steps}. Raise steps.")
+    make, tokenizer = (
+        plan.maker(learner),
+        jax.jit(functools.partial(jax.tree.map, jnp.copy))(state.networks["tokenizer"]),
+    )
+
+    def examples(split: str) -> batches.Batches:
+        clips = data and RecordedClips(plan.config, data.windows(split, plan.examples.frames))
+        return batches.made(
+            make, tokenizer, batches.read(clips, mesh, stage.batch, key(split)) if data else None, key(split)
+        )
+
+    fresh = source = examples("train")
+    like = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), next(fresh(0)))
+    if stage.stored_examples:
+        stored = StoredExamples(root / "examples" / plan.name, stage.stored_examples, like)
+        stored.fill(fresh)
+        source = batches.read(stored, mesh, stage.batch, key("stored"))
+    validate = None
+    if recipe.validation_batches and plan.objective.validate and (not data or "validation" in data.splits):
+        validate = validation(
+            learner, plan.config.sensor, examples("validation"), recipe.validation_batches, key("noise")
+        )
+
+    source = batches.reused(source, stage.reuse, mesh, stage.batch, key("reuse"))
+    schedule = loop.Schedule(
+        plan.name, plan.steps_before, recipe.checkpoint_every, recipe.log_every, recipe.validate_every
+    )
+    with contextlib.closing(Journal(root, plan.steps_before + int(state.step))) as journal:
+        try:
+            flops = plan.flops_per_step(like)
+            state = loop.train(
+                learner, state, source, key("steps"), schedule, checkpoints, journal, validate, flops, report
             )
-            return {key: value for key, value in flat.items() if key != f"stages.{started[-1]}.steps"}
-
-        old, new = (binding(earlier), binding(values)) if started else ({}, {})
-        for key in sorted(old.keys() | new.keys()):
-            if old.get(key) != new.get(key):
-                raise InputError(
-                    f"{out} was trained with {key}={old.get(key)}, not {new.get(key)}. Choose another folder."
-                )
-    elif out.exists() and any(path.name != "recipe.partial" for path in out.iterdir()):
-        raise InputError(f"{out} holds other files; expected an empty folder or a training run. Choose another folder.")
-    out.mkdir(parents=True, exist_ok=True)
-    (out / "recipe.partial").write_text(json.dumps({"format_version": FORMAT_VERSION, "recipe": values}, indent=1))
-    (out / "recipe.partial").replace(record)
+        finally:
+            checkpoints.wait()
+    _write_result(root / "models" / plan.name, plan, learner, state, fresh)
 
 
-def train(recipe: Recipe, out: epath.PathLike, report: Callable[[str, int, int], None] = lambda *_: None) -> epath.Path:
-    """Train or resume, and return the last stage's package. `report` hears the stage, the step and its total."""
-    root, config, first_step = epath.Path(out).resolve(), recipe.model, 0
-    parts = {
-        name: (recipe.stages[name].objective.build(), recipe.stages[name].examples.build()) for name in recipe.order
-    }
-    _claim(root, recipe)
-    # `procedural_drive` uses a seed's own key, so none of its streets is ever trained on.
-    root_key = jax.random.fold_in(jax.random.key(recipe.seed), zlib.crc32(b"training"))
-    networks = jax.jit(functools.partial(initial_networks, config))(root_key)
+def train(
+    recipe: Recipe,
+    out: epath.PathLike,
+    report: Callable[[str, int, int], None] = lambda *_: None,
+    *,
+    retune: bool = False,
+) -> epath.Path:
+    """Train or resume, and return the last stage's package. `report` hears the stage, the step and its total.
 
-    for number, name in enumerate(recipe.order):
-        stage, (make_objective, example), folder = recipe.stages[name], parts[name], root / "models" / name
-        if any((root / "checkpoints" / later).exists() for later in recipe.order[number + 1 :]):
-            finished = package.read_package(folder, name)
-            assert finished.config is not None
-            config, networks = finished.config, finished.networks
-        else:
-            objective = make_objective(config, build_optimizer(stage.optimizer, stage.steps))
-            data_key, step_key = jax.random.split(jax.random.fold_in(root_key, zlib.crc32(name.encode())))
-            mesh = sharding.data_mesh(stage.batch)
-            networks = jax.device_put(networks, sharding.replicated(mesh))
-            batch_at = batch_source(
-                functools.partial(example, config), networks, stage.batch, stage.reuse, mesh, data_key
-            )
-            networks = loop.train(
-                objective,
-                networks,
-                batch_at,
-                step_key,
-                steps=stage.steps,
-                mesh=mesh,
-                checkpoints=root / "checkpoints" / name,
-                checkpoint_every=recipe.checkpoint_every,
-                metrics=loop.MetricsFile(root / "metrics.jsonl", name, first_step),
-                log_every=recipe.log_every,
-                report=lambda step, name=name, total=stage.steps: report(name, step, total),  # type: ignore[misc]
-            )
-            last_steps = range(max(stage.steps - _FINISHING_BATCHES, 0), stage.steps)
-            networks = objective.finish(networks, map(batch_at, last_steps))
-            config = dataclasses.replace(config, sampler=objective.sampler or config.sampler)
-            package.write_package(folder, config, package.tensors_of(networks))
-        first_step += stage.steps
-    return folder
+    With `retune`, a run may go on with another seed, or other numbers for its optimisers.
+    """
+    root, plans, data = epath.Path(out).resolve(), plans_of(recipe), TrainingSet(recipe.data) if recipe.data else None
+    for plan in plans:  # a mistake in the last stage is found now, and not days later
+        plan.learner(recipe.mesh)
+        for split in data.splits if data else ():
+            assert data is not None
+            for sensor in data.windows(split, plan.examples.frames).sensors:
+                require_overlap(sensor, plan.config.sensor)
+    fingerprints = {"data": data and data.fingerprint, "start": recipe.start and open_model(recipe.start).fingerprint}
+    record.claim(root, recipe, plans, fingerprints | {"cosmos": bool(recipe.cosmos)}, retune=retune)
+
+    newest = max((number for number, plan in enumerate(plans) if record.has_started(root, plan.name)), default=0)
+    hosts.wait_for_all("stages listed")
+    for number, plan in list(enumerate(plans))[newest:]:
+
+        def tensors(number: int = number) -> Mapping[str, package.Tensor]:
+            if number == 0:
+                return _first_tensors(recipe, plans[0])
+            return package.open_package(root / "models" / plans[number - 1].name).tensors
+
+        heard = functools.partial(lambda plan, step: report(plan.name, step, plan.stage.steps), plan)
+        _run_stage(root, recipe, plan, data, tensors, heard)
+    return root / "models" / plans[-1].name

@@ -41,6 +41,13 @@ def _on_screen(point_m: Float[np.ndarray, "*n 3"]) -> Float[np.ndarray, "*n 2"]:
     return np.array([_WIDTH, _TOP_VIEW]) / 2 + _PIXELS_PER_M * point_m[..., :2] * [1, -1]
 
 
+def range_picture(range_m: Float[np.ndarray, "h w"], sensor: Sensor, size: tuple[int, int]) -> Image.Image:
+    share = np.log(np.maximum(range_m / sensor.min_range_m, 1)) / np.log(sensor.max_range_m / sensor.min_range_m)
+    picture = Image.fromarray(np.where(range_m > 0, _shade(share), np.uint8(_BACKGROUND)))
+    picture.putpalette(_PALETTE.astype(np.uint8).tobytes())
+    return picture.resize(size, Image.Resampling.NEAREST)
+
+
 def _picture(frame: Drive, scan: Scan, sensor: Sensor, segments_m: Float[np.ndarray, "s 2 3"]) -> Image.Image:
     picture = Image.new("L", (_WIDTH, _TOP_VIEW), _BACKGROUND)
     pen = ImageDraw.Draw(picture)
@@ -65,10 +72,8 @@ def _picture(frame: Drive, scan: Scan, sensor: Sensor, segments_m: Float[np.ndar
     for down, across in np.ndindex(dot, dot):
         top[y + down, x + across] = shade
 
-    range_m = scan.range_image(sensor)
-    share = np.log(np.maximum(range_m / sensor.min_range_m, 1)) / np.log(sensor.max_range_m / sensor.min_range_m)
-    strip = Image.fromarray(np.where(range_m > 0, _shade(share), np.uint8(_BACKGROUND)))
-    picture = Image.fromarray(np.concatenate([top, strip.resize((_WIDTH, _RANGE_VIEW), Image.Resampling.NEAREST)]))
+    strip = range_picture(scan.range_image(sensor), sensor, (_WIDTH, _RANGE_VIEW))
+    picture = Image.fromarray(np.concatenate([top, strip]))
     picture.putpalette(_PALETTE.astype(np.uint8).tobytes())
     caption = [frame.run.get("task"), f"frame {frame.frames[0]}", f"{len(scan)} points"]
     ImageDraw.Draw(picture).text((10, 8), "   ".join(filter(None, caption)), _TEXT, font_size=15)

@@ -147,3 +147,12 @@ def map_dit(theirs: Tensors, description: Mapping[str, Any]) -> tuple[DiTConfig,
         time_scale=description.get("timestep_scale", DiTConfig.time_scale),
     )
     return config, ours
+
+
+def map_cosmos(archive: Mapping[str, Any]) -> dict[str, Tensor]:
+    """Cosmos-Predict2 has the same names. Its input and output layers, text projection and average are dropped."""
+    theirs = {f"net.{key.removeprefix('net.')}": value for key, value in archive.get("model", archive).items()}
+    kept = {
+        key: x for key, x in theirs.items() if key.startswith(("net.blocks.", "net.t_embed")) and isinstance(x, Tensor)
+    }
+    return _renamed(kept, _DIT_RULES, "dit", np.float32)

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 from lidarverse_data import folders
-from lidarverse_data.errors import InputError
+from lidarverse_data.errors import InputError, reading
 from lidarverse_jax.models.initial import network_shapes
 from lidarverse_jax.weights import package, released
 from lidarverse_jax.weights.package import Model
@@ -41,6 +41,15 @@ def _folder(source: Source) -> Path:
     raise InputError(f"No model at {source}; expected mini, raycast, a package's folder or a Hugging Face repository.")
 
 
+def open_model(source: Source) -> package.Opened:
+    if package.in_bucket(source):
+        return package.open_package(source)
+    folder = _SHIPPED[source] if isinstance(source, str) and source in _SHIPPED else _folder(source)
+    if theirs := released.find_package(folder):
+        return package.Opened(*released.read_released(theirs), package.fingerprint(theirs))
+    return package.open_package(folder)
+
+
 def load(source: Source = "mini") -> Model:
     """Load `"mini"`, `"raycast"`, a package's folder, or a Hugging Face repository as `OWNER/NAME[/FOLDER]`.
 
@@ -48,12 +57,10 @@ def load(source: Source = "mini") -> Model:
     """
     if source == "raycast":
         return Model("raycast", None, {})
-    folder = _SHIPPED[source] if isinstance(source, str) and source in _SHIPPED else _folder(source)
-    if theirs := released.find_package(folder):
-        config, tensors = released.read_released(theirs)
-        networks = package.assemble(network_shapes(config), tensors, theirs)
-        return Model(str(source), config, networks, package.fingerprint(theirs))
-    return package.read_package(folder, str(source))
+    config, tensors, fingerprint = open_model(source)
+    with reading(source, "an architecture that can be built"):
+        shapes = network_shapes(config)
+    return Model(str(source), config, package.assemble(shapes, tensors, source), fingerprint)
 
 
 def import_model(source: Source, out: Source, *, overwrite: bool = False) -> None:

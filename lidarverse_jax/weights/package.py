@@ -5,6 +5,7 @@ import functools
 import hashlib
 import json
 import math
+import tempfile
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Self
 
@@ -17,7 +18,7 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 
 from lidarverse_data.errors import InputError, reading
 from lidarverse_jax.models.config import ModelConfig, Precision
-from lidarverse_jax.models.initial import Networks, network_shapes
+from lidarverse_jax.models.initial import Networks
 from lidarverse_jax.weights import settings
 
 FORMAT_VERSION = 1
@@ -66,17 +67,33 @@ class Tensor(NamedTuple):
     read: Callable[[], np.ndarray]
 
 
-def _layers(name: str, shape: tuple[int, ...]) -> dict[str, tuple[int, ...]]:
+class Opened(NamedTuple):
+    """A model whose weights have not been read yet."""
+
+    config: ModelConfig
+    tensors: Mapping[str, Tensor]
+    fingerprint: str
+
+
+def in_bucket(path: epath.PathLike) -> bool:
+    return "://" in str(path)
+
+
+def layers_of(name: str, shape: tuple[int, ...]) -> dict[str, tuple[int, ...]]:
     return {f"{name}/{i}": shape[1:] for i in range(shape[0])} if name.startswith(STACKED) else {name: shape}
 
 
 def stored_shapes(networks: Networks) -> dict[str, tuple[int, ...]]:
     leaves = flatten_dict(networks, sep="/")
-    return {part: shape for name, leaf in leaves.items() for part, shape in _layers(name, leaf.shape).items()}
+    return {part: shape for name, leaf in leaves.items() for part, shape in layers_of(name, leaf.shape).items()}
 
 
 def check_fit(shapes: Networks, tensors: Mapping[str, Tensor], source: object) -> None:
-    expected, found = stored_shapes(shapes), {name: tensor.shape for name, tensor in tensors.items()}
+    check_shapes(stored_shapes(shapes), tensors, source)
+
+
+def check_shapes(expected: Mapping[str, tuple[int, ...]], tensors: Mapping[str, Tensor], source: object) -> None:
+    found = {name: tensor.shape for name, tensor in tensors.items()}
     if wrong := sorted(name for name in expected.keys() | found.keys() if expected.get(name) != found.get(name)):
         raise InputError(
             f"The weights of {source} do not fit its configuration in {len(wrong)} tensors: {wrong[0]} is "
@@ -88,7 +105,7 @@ def assemble(shapes: Networks, tensors: Mapping[str, Tensor], source: object) ->
     check_fit(shapes, tensors, source)
     leaves = {}
     for name, leaf in flatten_dict(shapes, sep="/").items():
-        layers = [tensors[part].read() for part in _layers(name, leaf.shape)]
+        layers = [tensors[part].read() for part in layers_of(name, leaf.shape)]
         leaves[name] = np.stack(layers) if name.startswith(STACKED) else np.array(layers[0])
     return unflatten_dict(leaves, sep="/")
 
@@ -100,7 +117,7 @@ def tensors_of(networks: Networks) -> dict[str, Tensor]:
     return {
         part: Tensor(shape, functools.partial(layer, leaf, None if part == name else index))
         for name, leaf in flatten_dict(networks, sep="/").items()
-        for index, (part, shape) in enumerate(_layers(name, leaf.shape).items())
+        for index, (part, shape) in enumerate(layers_of(name, leaf.shape).items())
     }
 
 
@@ -140,7 +157,15 @@ def write_package(folder: epath.PathLike, config: ModelConfig, tensors: Mapping[
     (root / "config.json.partial").replace(root / "config.json")
 
 
-def read_package(folder: epath.PathLike, name: str) -> Model:
+def _mapped(path: epath.Path, sha256: str) -> Any:
+    with tempfile.TemporaryDirectory() as scratch, reading(path, "a safetensors file"):
+        if in_bucket(path):  # the copy stays mapped after its folder is gone
+            (local := epath.Path(scratch) / path.name).write_bytes(path.read_bytes())
+        check_sha256(local if in_bucket(path) else path, sha256)
+        return safetensors.safe_open(local if in_bucket(path) else path, "numpy")
+
+
+def open_package(folder: epath.PathLike) -> Opened:
     root, tensors = epath.Path(folder), {}
     with reading(root / "config.json", "the config.json of a model package"):
         description = json.loads((root / "config.json").read_bytes())
@@ -150,14 +175,12 @@ def read_package(folder: epath.PathLike, name: str) -> Model:
                 f"version {FORMAT_VERSION}. Upgrade lidarverse-jax."
             )
         config = settings.from_json(ModelConfig, description["model"], "model")
-        shapes, hashes = network_shapes(config), dict(description["sha256"])
+        hashes = dict(description["sha256"])
     for file, expected in hashes.items():
-        check_sha256(root / file, expected)
-        with reading(root / file, "a safetensors file"):
-            shard = safetensors.safe_open(root / file, "numpy")
+        shard = _mapped(root / file, expected)
         for key in shard.offset_keys():
             tensors[key] = Tensor(tuple(shard.get_slice(key).get_shape()), functools.partial(shard.get_tensor, key))
-    return Model(name, config, assemble(shapes, tensors, root), fingerprint(root))
+    return Opened(config, tensors, fingerprint(root))
 
 
 def parameter_count(variables: Any) -> int:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import difflib
+import inspect
 import types
 import typing
 from collections.abc import Iterable, Mapping
@@ -26,6 +27,18 @@ def to_json(value: Any) -> Any:
     return [to_json(item) for item in value] if isinstance(value, tuple | list) else value
 
 
+def merged(base: Any, changes: Any) -> Any:
+    if not (isinstance(base, dict) and isinstance(changes, dict)):
+        return changes
+    return base | {key: merged(base.get(key), value) for key, value in changes.items()}
+
+
+def fields_from_json(kinds: Mapping[str, Any], values: Mapping[str, Any], name: str) -> dict[str, Any]:
+    for key in sorted(values.keys() - kinds.keys()):
+        raise unknown_key(f"{name}.{key}", (f"{name}.{known}" for known in kinds))
+    return {key: from_json(kinds[key], item, f"{name}.{key}") for key, item in values.items()}
+
+
 def from_json(kind: Any, value: Any, name: str) -> Any:
     """Build `kind` from `value`, refusing unknown keys and wrong types. `name` says where it is, for messages."""
     origin, arguments = typing.get_origin(kind), typing.get_args(kind)
@@ -36,11 +49,15 @@ def from_json(kind: Any, value: Any, name: str) -> Any:
     if kind is Sensor:
         return Sensor.from_json(value) if isinstance(value, dict) else load_sensor(value)
     if dataclasses.is_dataclass(kind) and isinstance(value, dict):
-        hints = typing.get_type_hints(kind)
-        for key in sorted(value.keys() - hints.keys()):
-            raise unknown_key(f"{name}.{key}", (f"{name}.{hint}" for hint in hints))
         build: Any = kind
-        return build(**{key: from_json(hints[key], item, f"{name}.{key}") for key, item in value.items()})
+        # A field whose default is a dataclass keeps that default's values for what is not given.
+        defaults = {f.name: to_json(f.default) for f in dataclasses.fields(kind) if dataclasses.is_dataclass(f.default)}
+        value = {key: merged(defaults.get(key), item) for key, item in value.items()}
+        given = fields_from_json(typing.get_type_hints(kind), value, name)
+        for key, parameter in inspect.signature(build).parameters.items():
+            if key not in given and parameter.default is parameter.empty:
+                raise InputError(f"{name} has no {key}; expected one.")
+        return build(**given)
     if origin is dict and isinstance(value, dict):
         return {key: from_json(arguments[1], item, f"{name}.{key}") for key, item in value.items()}
     if origin is tuple and isinstance(value, list | tuple) and (... in arguments or len(value) == len(arguments)):

@@ -1,0 +1,51 @@
+"""The authors' stages, which the full-size recipes share. What is not set here has their values by default."""
+
+from typing import Any
+
+Stage = dict[str, Any]
+
+_EXAMPLES, _OBJECTIVES = "lidarverse_jax.training.examples", "lidarverse_jax.objectives"
+MAP_ONLY = {"known_share": 0.0, "layout_share": (1.0, 1.0), "geometry_shares": (1.0, 0.0, 0.0)}
+PAPER_ADAMW = {"learning_rate": 1e-5, "betas": (0.9, 0.999), "weight_decay": 0.01, "clip_norm": None, "ema": "power"}
+RELEASE_ADAMW = PAPER_ADAMW | {"learning_rate": 2**-14.3, "betas": (0.9, 0.99), "eps": 1e-10, "weight_decay": 0.1}
+
+
+def _stage(objective: str, examples: str, steps: int, batch: int, optimizer: Stage, **settings: Any) -> Stage:
+    return {
+        "objective": {"name": f"{_OBJECTIVES}.{objective}", "settings": {}},
+        "examples": {"name": f"{_EXAMPLES}:{examples}", "settings": settings},
+        "steps": steps,
+        "batch": batch,
+        "optimizer": optimizer,
+        "accumulate": 0,
+        "tokenizer_dtype": "bfloat16",
+    }
+
+
+def tokenizer(steps: int) -> Stage:
+    optimizer = {
+        "learning_rate": 2e-5,
+        "warmup_steps": 5000,
+        "betas": (0.5, 0.999),
+        "weight_decay": 0.01,
+        "ema": "constant",
+        "ema_decay": 0.998,
+    }
+    return _stage("reconstruction:Reconstruction", "RangeClips", steps, 8, optimizer, frames=8)
+
+
+def teacher(steps: int, batch: int, optimizer: Stage, saved: str, **evidence: Any) -> Stage:
+    stage = _stage("flow:Flow", "ConditionedClips", steps, batch, optimizer, **evidence)
+    return stage | {"saved": saved, "model": {"cache": {"voxel_m": 0.15}}}
+
+
+def causal(steps: int, batch: int, optimizer: Stage) -> Stage:
+    return _stage("teacher_forcing:TeacherForcing", "ConditionedClips", steps, batch, optimizer) | {
+        "saved": "attention"
+    }
+
+
+def student(batch: int) -> Stage:
+    optimizer = PAPER_ADAMW | {"learning_rate": 2e-6, "ema": "constant", "ema_decay": 0.99, "ema_start": 40}
+    stage = _stage("self_forcing:SelfForcing", "Episodes", 2000, batch, optimizer)
+    return stage | {"saved": "nothing", "model": {"cache": {"voxel_m": 0.10}}}

@@ -1,0 +1,96 @@
+"""A training set: one TFDS ArrayRecord for each scan, and an index of the runs of consecutive ones."""
+
+import dataclasses
+import functools
+import hashlib
+import json
+from typing import Any, NamedTuple
+
+import numpy as np
+from etils import epath
+from jaxtyping import Float
+
+from lidarverse_data.errors import InputError, reading
+from lidarverse_data.poses import Sweep
+from lidarverse_data.scene import Boxes, Map
+from lidarverse_data.sensor import Sensor
+
+FORMAT_VERSION = 1
+INDEX, RECORDS = "training_set.json", "scans/1.0.0"
+
+
+def offline_tfds() -> Any:
+    """TFDS, with its look-ups of public datasets in the cloud switched off. It is slow to import."""
+    import tensorflow_datasets as tfds
+    from tensorflow_datasets.core.utils import gcs_utils
+
+    gcs_utils._is_gcs_disabled = True
+    tfds.disable_progress_bar()
+    return tfds
+
+
+class Window(NamedTuple):
+    """Consecutive scans, in the drive's own sensor and world."""
+
+    sensor: Sensor
+    range_m: Float[np.ndarray, "t h w"]
+    sweeps: Sweep  # float64
+    boxes: list[Boxes]
+    map: Map  # around the middle scan
+
+
+@dataclasses.dataclass(frozen=True)
+class Windows:
+    """Every window of so many frames that lies within one run."""
+
+    source: epath.Path
+    records: Any
+    sensors: tuple[Sensor, ...]
+    runs: np.ndarray  # for each: its first record, its first window, and its sensor
+    count: int
+    frames: int
+
+    def __len__(self) -> int:
+        return self.count
+
+    def __getitem__(self, index: int) -> Window:
+        record, window, sensor = self.runs[np.searchsorted(self.runs[:, 1], index, side="right") - 1].tolist()
+        with reading(self.source, "the records that `lidarverse prepare` wrote"):
+            scans = [self.records[record + index - window + frame] for frame in range(self.frames)]
+        poses = [np.array([scan[name] for scan in scans]) for name in Sweep._fields]
+        boxes = [Boxes.from_json(json.loads(scan["boxes"])) for scan in scans]
+        vector_map = Map.from_segments(scans[len(scans) // 2]["map_m"])
+        return Window(self.sensors[sensor], np.array([s["range_m"] for s in scans]), Sweep(*poses), boxes, vector_map)
+
+
+class TrainingSet:
+    """The folder that `lidarverse prepare` wrote, which may be in a bucket."""
+
+    def __init__(self, folder: epath.PathLike) -> None:
+        self.folder = epath.Path(folder).expanduser()
+        with reading(self.folder / INDEX, "the index of a training set, from `lidarverse prepare`"):
+            index = json.loads((self.folder / INDEX).read_bytes())
+            if index["format_version"] != FORMAT_VERSION:
+                raise InputError(
+                    f"{folder} has format version {index['format_version']}; this release reads "
+                    f"version {FORMAT_VERSION}. Upgrade lidarverse-jax."
+                )
+            self.splits: dict[str, list[dict[str, Any]]] = index["splits"]
+            self.sensors = tuple(map(Sensor.from_json, index["sensors"]))
+            self.fingerprint = hashlib.sha256(index["sha256"].encode()).hexdigest()[:16]
+
+    @functools.cached_property
+    def _records(self) -> Any:
+        with reading(self.folder / RECORDS, "the records that `lidarverse prepare` wrote"):
+            return offline_tfds().builder_from_directory(self.folder / RECORDS).as_data_source()
+
+    def windows(self, split: str, frames: int) -> Windows:
+        lengths, sensors = np.array([(run["scans"], run["sensor"]) for run in self.splits[split]]).T
+        if lengths.max() < frames:
+            raise InputError(
+                f"The longest run of consecutive scans in the {split} split of {self.folder} has {lengths.max()}; "
+                f"expected at least a clip's {frames}. Prepare longer drives, or train on shorter clips."
+            )
+        counts = np.maximum(lengths - frames + 1, 0)
+        runs = np.stack([np.cumsum(lengths) - lengths, np.cumsum(counts) - counts, sensors], axis=1)[counts > 0]
+        return Windows(self.folder, self._records[split], self.sensors, runs, int(counts.sum()), frames)

@@ -1,0 +1,98 @@
+"""The verbs that make training sets, and train."""
+
+import signal
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.progress import TaskID
+from typer import Argument, Option
+
+from lidarverse_data.errors import InputError
+from lidarverse_jax.cli import options, output
+
+
+def prepare(
+    paths: Annotated[list[Path], Argument(metavar="DRIVE...", help="The drives to train on. They need poses.")],
+    out: options.Out,
+    validation: Annotated[list[Path] | None, Option(metavar="DRIVE", help="A drive to validate on; repeat it.")] = None,
+    sensor: Annotated[str | None, Option(metavar="NAME|FILE", help="For drives whose sensor is unknown.")] = None,
+    drive: options.DriveName = None,
+    overwrite: options.Overwrite = False,
+) -> None:
+    """Write drives as a training set."""
+    from lidarverse_data import preparing
+    from lidarverse_data.readers import read_drive
+    from lidarverse_data.sensor import load_sensor
+
+    kept, held_out = ([read_drive(path.resolve(), drive) for path in own] for own in (paths, validation or ()))
+    scans, grid = sum(map(len, kept + held_out)), load_sensor(sensor) if sensor else None
+    with output.progress() as bars:
+        task = bars.add_task("prepare", total=scans)
+        preparing.prepare(kept, out, held_out, sensor=grid, overwrite=overwrite, report=lambda: bars.advance(task))
+    print(f"Wrote {scans} scans to {out}; train on them with --set data={out}")
+
+
+def train(
+    recipe: Annotated[str, Argument(help="debug, mini, paper, finetune, ..., or a Python file with get_config().")],
+    out: Annotated[
+        str | None, Option("--out", metavar="DIR", help="The run's folder, which may be in a bucket.")
+    ] = None,
+    overrides: Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Change a setting.")] = None,
+    retune: Annotated[bool, Option("--retune", help="Resume with another seed, or other optimiser numbers.")] = False,
+    dry_run: Annotated[bool, Option("--dry-run", help="Only print parameters, FLOPs and memory.")] = False,
+    devices: Annotated[int | None, Option(help="For a dry run: how many, if more than the mesh names.")] = None,
+    compile_step: Annotated[
+        bool, Option("--compile", help="For a dry run: compile for H100s, for all memory.")
+    ] = False,
+    as_json: options.Json = False,
+    distributed: Annotated[
+        bool, Option("--distributed", help="Join the other hosts of a Slurm job or a TPU pod.")
+    ] = False,
+    coordinator: Annotated[
+        str | None, Option(metavar="HOST:PORT", help="Join by hand: the first host's address.")
+    ] = None,
+    processes: Annotated[int | None, Option(min=1, help="With --coordinator: how many there are.")] = None,
+    process_id: Annotated[int | None, Option(min=0, help="With --coordinator: this one's number, from 0.")] = None,
+) -> None:
+    """Train a recipe's stages in order, or resume them."""
+    import jax
+
+    from lidarverse_jax.training import hosts, recipes
+
+    values = recipes.recipe_values(recipe, overrides or ())
+    if dry_run:
+        from lidarverse_jax.training import dry_run as planning
+
+        with output.waiting("dry run"):
+            rows = planning.dry_run(recipes.resolve(values), devices, compile_step=compile_step)
+        return output.results("One H100 of the mesh" if compile_step else "One device of the mesh", rows, as_json)
+    if devices or compile_step or as_json:
+        raise InputError("--devices, --compile and --json are for a dry run. Add --dry-run, or leave them out.")
+    if not out:
+        raise InputError("No --out is given; expected the run's folder. Add it, or --dry-run.")
+    if isinstance(count := values.get("cpu_devices"), int) and count > 1:
+        jax.config.update("jax_num_cpu_devices", count)
+    if distributed or (coordinator, processes, process_id) != (None, None, None):
+        hosts.join(coordinator, processes, process_id)
+
+    from lidarverse_jax.compiling import use_compilation_cache
+    from lidarverse_jax.training import loop, run
+
+    use_compilation_cache()
+    tasks: dict[str, TaskID] = {}
+    with output.progress() as bars:
+
+        def report(stage: str, step: int, steps: int) -> None:
+            if stage not in tasks:
+                tasks[stage] = bars.add_task(stage, total=steps, completed=step, visible=hosts.is_first())
+            bars.update(tasks[stage], completed=step)
+
+        try:
+            package = run.train(recipes.resolve(values), out, report, retune=retune)
+        except loop.Stopped as stop:
+            print(stop, file=sys.stderr)
+            raise typer.Exit(128 + signal.SIGTERM) from stop
+    if hosts.is_first():
+        print(f"Wrote a model package to {package}")

@@ -1,0 +1,70 @@
+"""A run's folder: what it was started with, and whether a recipe may go on with it."""
+
+import json
+import re
+from typing import Any
+
+from etils import epath
+from flax.traverse_util import flatten_dict
+
+from lidarverse_data.errors import InputError, reading
+from lidarverse_jax.training import hosts
+from lidarverse_jax.training.checkpoints import Checkpoints
+from lidarverse_jax.training.plans import Plan
+from lidarverse_jax.training.recipes import Recipe
+from lidarverse_jax.weights import settings
+
+FORMAT_VERSION = 1
+_HARMLESS = re.compile(r"stages\.[^.]+\.(accumulate|saved)|model\.(dit\.saved|tokenizer\.remat)")
+_TUNABLE = re.compile(r"seed|.*optimizer\.(learning_rate|warmup_steps|decay_share|betas|eps|weight_decay)")
+
+
+def _binding(record: dict[str, Any], started: list[str]) -> dict[str, Any]:
+    """What the steps so far depend on. The newest stage may grow, and later ones may change freely."""
+    recipe = record["recipe"]
+    kept = {"model": recipe["model"], "seed": recipe["seed"], "order": recipe["order"][: len(started)]}
+    stages = {name: recipe["stages"].get(name, {}) for name in started}
+    flat = flatten_dict(kept | {"stages": stages} | record["fingerprints"], sep=".")
+    return {key: x for key, x in flat.items() if key != f"stages.{started[-1]}.steps" and not _HARMLESS.fullmatch(key)}
+
+
+def has_started(root: epath.Path, stage: str) -> bool:
+    stored = root / "examples" / stage
+    return (
+        bool(Checkpoints(root / "checkpoints" / stage).steps()) or (root / "models" / stage).exists() or stored.exists()
+    )
+
+
+def claim(root: epath.Path, recipe: Recipe, plans: list[Plan], fingerprints: dict[str, Any], *, retune: bool) -> None:
+    """Start a run in an empty folder, or check that the run there is this one. Inputs count by content, not by path."""
+    path, values = root / "recipe.json", settings.to_json(recipe)
+    record = {"format_version": FORMAT_VERSION, "recipe": values, "fingerprints": fingerprints}
+    for plan in plans:  # with their defaults, so that spelling one out is no change
+        values["stages"][plan.name]["examples"]["settings"] = settings.to_json(plan.examples)
+    if path.exists():
+        with reading(path, "the recipe of the run to resume"):
+            earlier = json.loads(path.read_text())
+            if earlier["format_version"] != FORMAT_VERSION:
+                raise InputError(
+                    f"{root} has format version {earlier['format_version']}; this release reads "
+                    f"version {FORMAT_VERSION}. Upgrade lidarverse-jax."
+                )
+            started = [name for name in earlier["recipe"]["order"] if has_started(root, name)]
+            old, new = (_binding(earlier, started), _binding(record, started)) if started else ({}, {})
+        for key in sorted(old.keys() | new.keys()):
+            if old.get(key) != new.get(key) and not (retune and _TUNABLE.fullmatch(key)):
+                way = ", or pass --retune to go on with it" if _TUNABLE.fullmatch(key) else ""
+                raise InputError(
+                    f"{root} was trained with {key}={old.get(key)}, not {new.get(key)}. Choose another folder{way}."
+                )
+    elif root.exists() and any(path.name != "recipe.partial" for path in root.iterdir()):
+        raise InputError(
+            f"{root} holds other files; expected an empty folder or a training run. Choose another folder."
+        )
+    hosts.wait_for_all("recipe checked")
+    text = json.dumps(record, indent=1)
+    if hosts.is_first() and not (path.exists() and path.read_text() == text):
+        root.mkdir(parents=True, exist_ok=True)
+        (root / "recipe.partial").write_text(text)
+        (root / "recipe.partial").replace(path)
+    hosts.wait_for_all("recipe written")
