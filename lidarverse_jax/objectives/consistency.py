@@ -22,7 +22,7 @@ class Consistency(TeacherForcing):
     """An example is `LatentClips`. The teacher is the stage's DiT, frozen."""
 
     sampler: Sampler = Sampler(steps=4, frames=9)
-    teacher_steps: int = 16  # of Euler's method, along each path
+    teacher_steps: int = 8  # of Euler's method. Only the last has a fixed target, so many more make training drift
 
     def loss(self, config: ModelConfig, networks: Networks, clips: LatentClips, key: Array) -> tuple[Array, Logs]:
         step_key, noise_key, predict_key = jax.random.split(key, 3)

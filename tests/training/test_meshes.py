@@ -7,6 +7,7 @@ import jax
 import numpy as np
 import optax
 import pytest
+from toy import CONFIG, random_networks, room
 
 from helpers import on_cpu_devices
 from lidarverse_jax import sharding
@@ -20,7 +21,6 @@ from lidarverse_jax.sharding import Layout
 from lidarverse_jax.training.examples import ConditionedClips, Episodes, RangeClips
 from lidarverse_jax.training.starting import first_networks
 from lidarverse_jax.training.step import Learner
-from toy import CONFIG, random_networks, room
 
 BATCH = 8
 LATENTS = ConditionedClips(5, (1, 2), geometry_shares=(1.0, 0.0, 0.0), per_clip=True, pixels=True)
@@ -29,7 +29,10 @@ OBJECTIVES = {
     "flow": (Flow(pixel_weight=1.0), LATENTS),
     "teacher forcing": (TeacherForcing(sink_gap=5), LATENTS),
     "consistency": (Consistency(), LATENTS),
-    "self-forcing": (SelfForcing(Sampler(frames=3)), Episodes(5, (1, 2), geometry_shares=(0.2, 0.8, 0.0), per_clip=True)),
+    "self-forcing": (
+        SelfForcing(Sampler(frames=3)),
+        Episodes(5, (1, 2), geometry_shares=(0.2, 0.8, 0.0), per_clip=True),
+    ),
 }
 ALL_AT_ONCE = [(Layout(2, 2, 2), 2)]
 EACH_ALONE = [(Layout(8), 1), (Layout(1, 8), 1), (Layout(4, 1, 2), 1), (Layout(1), 4)]
@@ -67,7 +70,9 @@ def compare():
             found_logs, found = one_step(name, layout, accumulate)
             assert found_logs == pytest.approx(logs, rel=1e-3), (name, layout)
             for ours, true in zip(jax.tree.leaves(found), jax.tree.leaves(changes), strict=True):
-                np.testing.assert_allclose(ours, true, atol=2e-3 * np.abs(true).max() + 1e-6, err_msg=f"{name}, {layout}")
+                np.testing.assert_allclose(
+                    ours, true, atol=2e-3 * np.abs(true).max() + 1e-6, err_msg=f"{name}, {layout}"
+                )
 
     alone, apart = (first_networks(CONFIG, {}, jax.random.key(0), sharding.make_mesh(Layout(1, n), 8)) for n in (1, 8))
     jax.tree.map(functools.partial(np.testing.assert_allclose, atol=1e-6), alone, apart)

@@ -9,6 +9,7 @@ import numpy as np
 import optax
 import pytest
 from scipy import stats
+from toy import CONFIG, Stripes
 
 import lidarverse_jax as lv
 from lidarverse_jax import sharding
@@ -24,7 +25,6 @@ from lidarverse_jax.objectives.objective import Objective, Update
 from lidarverse_jax.objectives.optimizers import OptimizerConfig, average_in, build_optimizer
 from lidarverse_jax.objectives.teacher_forcing import TeacherForcing
 from lidarverse_jax.training.step import Learner
-from toy import CONFIG, Stripes
 
 KEY = jax.random.key(0)
 
@@ -211,5 +211,5 @@ def test_consistency_distillation_moves_a_student_onto_the_teachers_distribution
         return LatentClips(clean + SPREAD * jax.random.normal(noise_key, clean.shape), told)
 
     optimizer = OptimizerConfig(learning_rate=1e-2, decay_share=0.8)
-    objective = OnTheToy(Sampler(shift=1.0), teacher_steps=16)(CONFIG, optimizer)
+    objective = OnTheToy(Sampler(shift=1.0))(CONFIG, optimizer)
     assert distance_to_the_truth(trained(objective, {"dit": small_network(0)}, 2500, batch)[0]["dit"]) < 0.2

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from toy import CONFIG, random_networks, room
 
 import lidarverse_jax as lv
 from lidarverse_jax.models import codec, visibility
@@ -19,7 +20,6 @@ from lidarverse_jax.objectives.self_forcing import SelfForcing, score_windows
 from lidarverse_jax.objectives.teacher_forcing import TeacherForcing
 from lidarverse_jax.training.examples import Episodes
 from lidarverse_jax.training.step import as_batch
-from toy import CONFIG, random_networks, room
 
 KEY, NETWORKS = jax.random.key(0), random_networks()
 
@@ -44,7 +44,9 @@ def test_four_commits_of_a_frame_equal_one_call_in_which_each_sees_its_own_windo
             one_by_one = commit(one_by_one, made.latents[:, frame], made.conditions.frames(frame), valid[:1], "block")
     np.testing.assert_allclose(at_once.entries, one_by_one.entries, atol=1e-5)
     # The first layer's keys depend on their own frame alone, and show which frames were kept.
-    whole = commit(History.empty(CONFIG.dit, 13, CONFIG.latent_shape), made.latents, made.conditions, np.ones(13, bool), "block")
+    whole = commit(
+        History.empty(CONFIG.dit, 13, CONFIG.latent_shape), made.latents, made.conditions, np.ones(13, bool), "block"
+    )
     np.testing.assert_allclose(at_once.entries[0][0], whole.entries[0][0][:, :, [0, 9, 10, 11, 12]], atol=1e-5)
 
 
@@ -53,7 +55,10 @@ def test_teacher_forcing_equals_blocks_on_an_unlimited_history(unit):
     made, history = made_up(9), History.empty(CONFIG.dit, 9, CONFIG.latent_shape)
     sigma, clips = np.full((1, 9), 0.8, "f"), LatentClips(made.latents, made.conditions)
     packed = jax.jit(functools.partial(TeacherForcing(history=unit).estimate, CONFIG))
-    expected, estimate = packed(NETWORKS["dit"], made.last_input, sigma, clips, KEY), jax.jit(History.estimate, static_argnums=1)
+    expected, estimate = (
+        packed(NETWORKS["dit"], made.last_input, sigma, clips, KEY),
+        jax.jit(History.estimate, static_argnums=1),
+    )
     for frames, valid in zip(*rollout._blocks(9), strict=True):
         told = made.conditions.frames(frames)
         found = estimate(history, CONFIG.dit, NETWORKS["dit"], made.last_input[:, frames], sigma[:, :4], told, valid)
@@ -65,7 +70,9 @@ def test_gradients_pass_within_a_segment_of_generated_blocks_and_no_further():
     @jax.jit
     def reach(made, block):
         def output(x):
-            replayed = rollout.replay(CONFIG, NETWORKS["dit"], made._replace(last_input=x), segment_blocks=2, unit="frame")
+            replayed = rollout.replay(
+                CONFIG, NETWORKS["dit"], made._replace(last_input=x), segment_blocks=2, unit="frame"
+            )
             return (replayed.sum((0, 2, 3, 4)) * (visibility.block_of(21) == block)).sum()
 
         return jnp.abs(jax.grad(output)(made.last_input)).sum((0, 2, 3, 4))
@@ -95,7 +102,9 @@ def test_guidance_guides(guide_on):
     found = jax.jit(score, static_argnums=4)(dit, made.last_input, sigma, made, True)
 
     x, told = made.last_input[:, 4:], made.conditions.frames(np.arange(4, 9))._replace(layout=layouts[1])
-    call = jax.jit(lambda told: clean_estimate(config.dit, x, sigma[:, 4:], DiT(config.dit).apply(dit, x, sigma[:, 4:], told)))
+    call = jax.jit(
+        lambda told: clean_estimate(config.dit, x, sigma[:, 4:], DiT(config.dit).apply(dit, x, sigma[:, 4:], told))
+    )
     given, blind = call(told), call(told._replace(**{guide_on: None if guide_on == "text" else 0 * layouts[1]}))
     assert np.abs(given - blind).mean() > 0.003
     np.testing.assert_allclose(found[:, 5:], (blind + 3 * (given - blind))[:, 1:], atol=1e-4)
@@ -129,11 +138,13 @@ def test_a_rollout_reads_its_own_voxels_leaves_at_its_exit_and_is_replayed():
 
 def test_the_evidence_is_drawn_as_the_authors_draw_it():
     def draw(key, batch_key):
-        episode = Episodes().episode(CONFIG, room(21), key, batch_key)
+        episode = Episodes().episode(CONFIG, jax.tree.map(jnp.asarray, room(21)), key, batch_key)
         return episode.known.sum(), episode.use_layout, episode.use_geometry, episode.rolling
 
     keys = jax.random.split(KEY, 8000)
-    known, layout, geometry, rolling = map(np.array, jax.jit(lambda keys: jax.lax.map(lambda k: draw(KEY, k), keys))(keys))
+    known, layout, geometry, rolling = map(
+        np.array, jax.jit(lambda keys: jax.lax.map(lambda k: draw(KEY, k), keys))(keys)
+    )
     assert set(known.tolist()) == {0, 1, 2, 4, 8, 10, 12, 16}
     shares = [x.mean() for x in (known == 0, layout, geometry, rolling, layout & rolling & (known == 0))]
     np.testing.assert_allclose(shares, [0.5, 0.5, 0.9, 0.45, 0.1125], atol=0.02)
