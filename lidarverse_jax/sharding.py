@@ -233,8 +233,10 @@ def mean_gradient(mesh: Mesh, loss: Callable[..., tuple[jax.Array, Any]], turns:
             gradient = jax.tree.map(lambda x, spec: jax.lax.psum(x, DATA if spec else AXES), gradient, specs[0])
             return jax.lax.psum(values, AXES), gradient
 
-        places = {"in_specs": (specs, by_example(mesh).spec), "out_specs": (PartitionSpec(), specs[0])}
-        return jax.shard_map(local, mesh=mesh, check_vma=False, **places)((trained, frozen), examples)
+        given, made = (specs, by_example(mesh).spec), (PartitionSpec(), specs[0])
+        return jax.shard_map(local, mesh=mesh, in_specs=given, out_specs=made, check_vma=False)(
+            (trained, frozen), examples
+        )
 
     return mapped
 

@@ -75,7 +75,7 @@ def roll_out(
     unused: Any = None  # the parts of the step that are used here do not read it
     weights, (stream_key, noise_key) = step.Weights(networks["tokenizer"], unused), jax.random.split(key)
 
-    def advance(carry: tuple[step.State, History], inputs: tuple[Array, Array]) -> tuple[Any, Any]:
+    def advance(carry: tuple[step.State, History], inputs: tuple[Any, ...]) -> tuple[Any, Any]:
         (state, history), (frames, real) = carry, inputs
         scans, known = jax.tree.map(lambda x: x[frames], own.scans), own.known[frames]
         evidence = known, own.observed[frames], own.use_layout, own.use_geometry, own.rolling
@@ -113,7 +113,7 @@ def replay(config: ModelConfig, student: Variables, made: Rollout, *, segment_bl
     generated = jnp.cumsum(~made.known[0, index].all(axis=1))
     opens_segment = (generated <= 1) | ((generated - 1) % segment_blocks == 0)
 
-    def advance(history: History, inputs: tuple[Array, Array, Array]) -> tuple[History, Array]:
+    def advance(history: History, inputs: tuple[Any, ...]) -> tuple[History, Array]:
         frames, real, opens = inputs
         history = jax.tree.map(lambda x: jnp.where(opens, jax.lax.stop_gradient(x), x), history)
         told = made.conditions.frames(frames)

@@ -23,7 +23,7 @@ def step_arguments(plan: Plan, learner: Learner) -> tuple[Any, Any, Any]:
     """The shapes of the state, a batch and the key, with their shardings."""
     state = plan.state_shapes(learner)
     key = sharding.placed(jax.eval_shape(lambda: jax.random.key(0)), sharding.replicated(learner.mesh))
-    batch = plan.maker(learner).eval_shape(state.networks["tokenizer"], None, key, 0)
+    batch = jax.eval_shape(plan.maker(learner), state.networks["tokenizer"], None, key, 0)
     return state, sharding.placed(batch, sharding.by_example(learner.mesh)), key
 
 

@@ -61,7 +61,7 @@ def train(
     peak, stream = peak_flops_per_second(list(learner.mesh.devices.flat)), batches(first)
     unlogged: dict[int, Report] = {}
     with hosts.stop_requests() as asked_to_stop:
-        batch, in_a_row, since, waited_s = next(stream), 0, time.perf_counter(), 0.0
+        batch, in_a_row, since, waited_s = next(stream), np.zeros(1, int), time.perf_counter(), 0.0
         for step in range(first + 1, learner.steps + 1):
             (state, told), number, last = (
                 advance(state, batch, key),

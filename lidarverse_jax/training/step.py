@@ -89,7 +89,8 @@ class Learner(NamedTuple):
 
         prepared = sharding.map_examples(self.mesh, prepare, self.accumulate)(state.networks, batch, prepare_keys)
         main = min(range(len(updates)), key=lambda number: updates[number].every)
-        networks, optimizers, all_logs, flags = state.networks, [], {}, []
+        networks, optimizers, flags = state.networks, [], []
+        all_logs: Logs = {}
         for number, (update, optimizer) in enumerate(zip(updates, state.optimizers, strict=True)):
             due = state.step % update.every == update.first % update.every
             work = functools.partial(self._gradient, update, networks, prepared, keys[number])

@@ -105,7 +105,8 @@ def plain_forecast(model, observed_m, frames):
 def test_forecast_equals_the_plain_loop(released, monkeypatch):
     monkeypatch.setattr(jax.random, "normal", fixed_noise)
     model = lv.load(released).with_options(precision="float32")
-    model = dataclasses.replace(model, config=model.config.with_precision("float32"))
+    sensor = dataclasses.replace(model.config.sensor, name="fixed noise")  # so no other test shares a compiled step
+    model = dataclasses.replace(model, config=dataclasses.replace(model.config, sensor=sensor))
     drive, true_m = corridor(model.config.sensor, 17)
     found = range_images(lv.forecast(model, drive, observed=range(6), frames=range(6, 17)))
     expected = plain_forecast(model, true_m[:6], 17)

@@ -59,7 +59,7 @@ def one_step(name, layout, accumulate):
     kernel = after.networks["dit"]["params"]["blocks"]["mlp_up"]["kernel"]
     assert kernel.addressable_shards[0].data.size * layout.fsdp * layout.sequence == kernel.size
     changes = jax.tree.map(np.subtract, jax.device_get(after.networks), state.networks)
-    return jax.device_get(report.logs), [changes[update.trains]["params"] for update in updates]
+    return jax.tree.map(float, report.logs), [changes[update.trains]["params"] for update in updates]
 
 
 def compare():

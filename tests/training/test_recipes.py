@@ -5,12 +5,12 @@ import re
 import struct
 from pathlib import Path
 
-import fsspec
 import jax
 import numpy as np
 import pytest
 import toy
 from etils import epath
+from fsspec.implementations.memory import MemoryFileSystem
 from tensorboardX.proto.event_pb2 import Event
 from toy import logged, losses
 
@@ -139,7 +139,7 @@ def test_a_cosmos_checkpoint_gives_the_blocks_and_the_time_embedding_alone(relea
 
 
 def test_logs_and_packages_may_be_in_a_bucket(tmp_path, monkeypatch, mini):
-    class Bucket(fsspec.implementations.memory.MemoryFileSystem):
+    class Bucket(MemoryFileSystem):
         def _open(self, path, mode="rb", **options):
             assert "a" not in mode
             return super()._open(path, mode, **options)
