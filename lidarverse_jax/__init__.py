@@ -14,6 +14,7 @@ __all__ = [
     "Sensor",
     "Simulator",
     "Streams",
+    "calibrated",
     "forecast",
     "generate",
     "import_model",
@@ -24,6 +25,7 @@ __all__ = [
     "read_poses",
     "resimulate",
     "use_compilation_cache",
+    "with_estimated_poses",
     "write_drive",
 ]
 

@@ -2,9 +2,11 @@
 
 import os
 
+from lidarverse_data.calibration import calibrated as calibrated
 from lidarverse_data.clouds import CloudFormat
 from lidarverse_data.drive import Drive as Drive
 from lidarverse_data.errors import InputError as InputError
+from lidarverse_data.odometry import with_estimated_poses as with_estimated_poses
 from lidarverse_data.readers import read_drive as read_drive
 from lidarverse_data.scan import Scan as Scan
 from lidarverse_data.scene import Boxes as Boxes

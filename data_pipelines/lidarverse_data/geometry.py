@@ -147,7 +147,7 @@ def project(
         return look_up(sensor, start_m, loop)
 
     def when_fired(column: Int[Array, "*n"]) -> Pixel:  # a point's column sets its time, and its time moves it
-        fraction = column.astype(start_m[0].dtype) / (sensor.columns - 1)
+        fraction = sensor.sweep_fraction(column.astype(start_m[0].dtype))
         return look_up(sensor, transform_partly(motion, fraction, start_m), loop)
 
     first = namespace(*start_m).zeros(start_m[0].shape, "int32")
@@ -178,7 +178,8 @@ def to_world(sweep: Sweep, fraction: Float[Array, "*#n"], point_m: Float[Array, 
 def lift_components(sensor: Sensor, sweep: Sweep, range_m: Float[Array, "*b h w"]) -> Components:
     """Each pixel's point in the world."""
     per_pixel = Sweep._make(None if pose is None else pose[..., None, None, :, :] for pose in sweep)
-    return to_world(per_pixel, np.linspace(0, 1, sensor.columns, dtype=np.float32), _along_rays(sensor, range_m))
+    fraction = sensor.sweep_fraction(np.arange(sensor.columns)).astype(np.float32)
+    return to_world(per_pixel, fraction, _along_rays(sensor, range_m))
 
 
 def lift(sensor: Sensor, sweep: Sweep, range_m: Float[Array, "*b h w"]) -> Float[Array, "*b h w 3"]:

@@ -8,14 +8,23 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 
 from lidarverse_data.geometry import in_range, look_up, to_points
+from lidarverse_data.poses import components, dot
 from lidarverse_data.sensor import Sensor
+
+_FARTHEST_M = 1e9
+_RAD_PER_M = 2e-6  # of two returns along one ray, the nearer wins in spite of rounding
 
 
 @functools.lru_cache(maxsize=8)
 def _pixel_tables(sensor: Sensor) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Each pixel's row, column and time."""
     row, column = np.indices(sensor.shape, np.int16)
-    return row, column, (column / ((sensor.columns - 1) * sensor.rate_hz)).astype(np.float32)
+    return row, column, (sensor.sweep_fraction(column.astype(int)) / sensor.rate_hz).astype(np.float32)
+
+
+@functools.lru_cache(maxsize=8)
+def _ray_components(sensor: Sensor) -> np.ndarray:
+    return np.ascontiguousarray(sensor.rays.reshape(-1, 3).T)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -24,7 +33,7 @@ class Scan:
 
     points_m: Float[np.ndarray, "n 3"]
     intensity: Float[np.ndarray, " n"] | None = None
-    row: Int[np.ndarray, " n"] | None = None
+    row: Int[np.ndarray, " n"] | None = None  # the beam, as its source numbers it
     column: Int[np.ndarray, " n"] | None = None
     time_s: Float[np.ndarray, " n"] | None = None  # since the start of the sweep
     measured: Bool[np.ndarray, " n"] | None = None  # false for a point that a model made
@@ -32,35 +41,47 @@ class Scan:
     def __len__(self) -> int:
         return len(self.points_m)
 
-    def finite(self) -> Self:
-        """Without the points that stand for missing returns by not being numbers."""
-        kept = np.isfinite(self.points_m).all(axis=1)
-        if kept.all():
-            return self
-        return dataclasses.replace(
-            self, **{name: field[kept] for name, field in vars(self).items() if field is not None}
-        )
+    def __getitem__(self, which: np.ndarray | slice) -> Self:
+        return dataclasses.replace(self, **{name: x[which] for name, x in vars(self).items() if x is not None})
 
-    def _winners(self, sensor: Sensor) -> tuple[Float[np.ndarray, "h w"], Int[np.ndarray, "h w"]]:
-        pixel = look_up(sensor, self.points_m)
-        (seen,) = np.nonzero(pixel.in_fan & in_range(sensor, pixel.range_m))
-        index, range_m = pixel.row[seen] * sensor.columns + pixel.column[seen], pixel.range_m[seen].astype(np.float32)
-        image = np.full(sensor.rows * sensor.columns, np.inf, np.float32)
-        np.minimum.at(image, index, range_m)
-        winner, won = np.zeros(len(image), np.int64), range_m == image[index]
-        winner[index[won]] = seen[won]
-        return np.where(np.isfinite(image), image, 0).reshape(sensor.shape), winner.reshape(sensor.shape)
+    def returns(self) -> Self:
+        """Without the points that stand for missing returns, by being zero or not being numbers."""
+        x, y, z = components(self.points_m)
+        size_m = np.maximum(np.maximum(abs(x), abs(y)), abs(z))
+        kept = (size_m > 0) & (size_m < _FARTHEST_M)
+        return self if kept.all() else self[kept]
+
+    def winners(self, sensor: Sensor) -> tuple[Float[np.ndarray, "h w"], Int[np.ndarray, "h w"]]:
+        """The range image, and the point that each pixel has its range from."""
+        pixel = look_up(sensor, tuple(np.ascontiguousarray(self.points_m.T, np.float32)))
+        index, count = pixel.row * sensor.columns + pixel.column, sensor.rows * sensor.columns
+        per_m = 1 / np.maximum(pixel.range_m, 1e-6)
+        x, y, z = (
+            part * per_m - ray.take(index)
+            for part, ray in zip(pixel.from_origin_m, _ray_components(sensor), strict=True)
+        )
+        miss_rad = np.sqrt(dot((x, y, z), (x, y, z))) + _RAD_PER_M * pixel.range_m
+        index = np.where(pixel.in_fan & in_range(sensor, pixel.range_m), index, count)
+        least_rad, winner = np.full(count + 1, np.inf, np.float32), np.full(count + 1, len(self))
+        np.minimum.at(least_rad, index, miss_rad.astype(np.float32, copy=False))
+        (won,) = np.nonzero(miss_rad.astype(np.float32, copy=False) == least_rad.take(index))
+        winner[index.take(won)] = won
+        winner = winner[:-1].reshape(sensor.shape)
+        return np.append(pixel.range_m, 0).astype(np.float32).take(winner), winner
 
     def range_image(self, sensor: Sensor) -> Float[np.ndarray, "h w"]:
-        """The nearest point wins each pixel. Points outside the sensor's fan or range are dropped."""
-        return self._winners(sensor)[0]
+        """Each pixel takes the point closest to its ray; the nearest in range would fatten what stands in front.
+
+        Points outside the sensor's fan or range are dropped.
+        """
+        return self.winners(sensor)[0]
 
     def on_grid(self, sensor: Sensor) -> Self:
-        """Through the sensor's range image and back. Each pixel keeps its point's intensity and origin."""
-        range_m, winner = self._winners(sensor)
+        """Through the sensor's range image and back. Each pixel keeps its point's intensity, time and origin."""
+        range_m, winner = self.winners(sensor)
         kept = {
             name: field[winner[range_m > 0]]
-            for name in ("intensity", "measured")
+            for name in ("intensity", "time_s", "measured")
             if (field := vars(self)[name]) is not None
         }
         return dataclasses.replace(self.from_range_image(sensor, range_m, measured=True), **kept)

@@ -2,10 +2,12 @@
 
 import dataclasses
 import functools
+from collections.abc import Iterable
 from typing import Any, Self
 
 import numpy as np
 from jaxtyping import Bool, Float
+from numpy.typing import ArrayLike
 
 from lidarverse_data.errors import InputError
 
@@ -26,7 +28,7 @@ class Boxes:
         if shapes != ((count, 4, 4), (count, 3), (count,), count):
             raise InputError(f"Boxes of {count} tracks have shapes {shapes}; expected a 4x4 pose and 3 sizes for each.")
         if not (np.isfinite(self.world_from_box).all() and np.isfinite(self.size_m).all() and (self.size_m > 0).all()):
-            raise InputError(f"Boxes {self.track} hold a bad number; expected finite poses and positive sizes.")
+            raise InputError(f"Boxes {self.track[:9]} hold a bad number; expected finite poses and positive sizes.")
 
     def __len__(self) -> int:
         return len(self.track)
@@ -40,6 +42,7 @@ class Boxes:
 
     @classmethod
     def from_json(cls, boxes: list[dict[str, Any]]) -> Self:
+        """As `to_json` gives them."""
         return cls(
             np.array([[*box["pose"], 0, 0, 0, 1] for box in boxes], np.float64).reshape(len(boxes), 4, 4),
             np.array([box["size_m"] for box in boxes], np.float64).reshape(len(boxes), 3),
@@ -98,5 +101,12 @@ class Map:
     @classmethod
     def from_json(cls, lines: list[dict[str, Any]]) -> Self:
         return cls(
-            tuple(np.array(line["points_m"], np.float64) for line in lines), tuple(line["kind"] for line in lines)
+            tuple(np.array(line["points_m"], np.float64) for line in lines), tuple(str(line["kind"]) for line in lines)
         )
+
+    @classmethod
+    def from_lines(cls, lines: Iterable[tuple[str, ArrayLike]]) -> Self:
+        """From kinds and vertices. What has under two vertices is left out."""
+        arrays = ((kind, np.asarray(line_m, np.float64)) for kind, line_m in lines)
+        kept = [(kind, line_m) for kind, line_m in arrays if len(line_m) > 1]
+        return cls(tuple(line_m for _, line_m in kept), tuple(kind for kind, _ in kept))

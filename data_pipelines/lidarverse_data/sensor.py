@@ -12,9 +12,11 @@ import numpy as np
 from jaxtyping import Float
 
 from lidarverse_data.errors import InputError, reading
+from lidarverse_data.poses import from_euler, rotate
 
 MAX_ROWS = 1024
 MAX_COLUMNS = 16384
+_SAME_START_DEG = 6.0  # a real sensor's beams start about this far apart
 _TABLES = resources.files("lidarverse_data") / "sensor_tables"
 
 
@@ -22,7 +24,7 @@ _TABLES = resources.files("lidarverse_data") / "sensor_tables"
 class Sensor:
     """The rays of a range image. It is hashable, so it can be a static argument under `jit`.
 
-    Column `j` looks along azimuth `first_azimuth_deg - 360 j / columns` and fires `j / (columns - 1)` into the sweep.
+    Column `j` looks along azimuth `first_azimuth_deg - 360 j / columns`. Columns fire in turn, over the whole sweep.
     """
 
     name: str
@@ -32,6 +34,8 @@ class Sensor:
     min_range_m: float = 2.5
     max_range_m: float = 100.0
     first_azimuth_deg: float = 180.0
+    sweep_start_deg: float | None = None  # the azimuth that fires first, if it is not the first column's
+    forward_deg: float = 0.0  # the azimuth of the vehicle's front
     row_azimuth_offset_deg: tuple[float, ...] | None = None
     beam_origin_z_m: tuple[float, ...] | None = None
     # Float32 directions of rays that stray from the tables. As bytes they stay hashable.
@@ -49,7 +53,7 @@ class Sensor:
             "elevations at least 0.001 degrees apart": bool((np.diff(np.sort(self.elevation_deg)) >= 1e-3).all()),
             "0 < min_range_m < max_range_m": 0 < self.min_range_m < self.max_range_m < np.inf,
             "a positive rate_hz": 0 < self.rate_hz < np.inf,
-            "a finite first_azimuth_deg": np.isfinite(self.first_azimuth_deg),
+            "finite azimuths": np.isfinite([self.first_azimuth_deg, self.sweep_start_deg or 0, self.forward_deg]).all(),
         }
         for rule, holds in rules.items():
             if not holds:
@@ -62,6 +66,28 @@ class Sensor:
     @property
     def shape(self) -> tuple[int, int]:
         return self.rows, self.columns
+
+    @property
+    def start_deg(self) -> float:
+        return self.first_azimuth_deg if self.sweep_start_deg is None else self.sweep_start_deg
+
+    def sweep_fraction(self, column: Any) -> Any:
+        """How far into the sweep these columns fire, from 0 to 1."""
+        start = round((self.first_azimuth_deg - self.start_deg) / 360 * self.columns) % self.columns
+        return (column - start + self.columns * (column < start) if start else column) / (self.columns - 1)
+
+    def mounted(self, forward_deg: float, start_deg: float) -> Self:
+        """The same view from the vehicle, in a frame that is turned about z, and with sweeps that start elsewhere."""
+        turn_deg, rays = forward_deg - self.forward_deg, self.irregular_rays
+        first_deg = self.first_azimuth_deg + turn_deg
+        if rays and turn_deg:
+            rays = rotate(from_euler(np.zeros(3), np.deg2rad(turn_deg)), self.rays).astype(np.float32).tobytes()
+        elsewhere = abs((start_deg - first_deg + 180) % 360 - 180) > _SAME_START_DEG
+        angles = {"first_azimuth_deg": first_deg, "sweep_start_deg": start_deg if elsewhere else None}
+        return dataclasses.replace(self, forward_deg=forward_deg, irregular_rays=rays, **angles)  # type: ignore[arg-type]
+
+    def mounted_like(self, other: "Sensor") -> Self:
+        return self.mounted(other.forward_deg, other.start_deg)
 
     @functools.cached_property
     def elevation_rad(self) -> Float[np.ndarray, " h"]:

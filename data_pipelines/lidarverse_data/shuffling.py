@@ -9,9 +9,15 @@ import grain
 _THREADS = 8
 
 
-def shuffled_rows(source: Any, batch: int, rows: Sequence[int], seed: int, first: int) -> Iterator[list[Any]]:
-    """These rows of each batch, from the `first` on. The batches do not depend on how hosts share their rows."""
-    passes = grain.MapDataset.source(source).shuffle(seed).repeat()
+def shuffled_rows(
+    sources: Sequence[tuple[Any, float]], batch: int, rows: Sequence[int], seed: int, first: int
+) -> Iterator[list[Any]]:
+    """These rows of each batch, from the `first` on. The batches do not depend on how hosts share their rows.
+
+    Each source has a length and items, and gives a share of the rows by its weight, whatever its length.
+    """
+    each = [grain.MapDataset.source(source).shuffle(seed).repeat() for source, _ in sources]
+    passes = grain.MapDataset.mix(each, [weight for _, weight in sources]) if len(each) > 1 else each[0]
 
     def item(number: int) -> Any:
         step, row = divmod(number, len(rows))

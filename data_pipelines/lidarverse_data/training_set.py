@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import hashlib
 import json
+import re
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,7 +17,7 @@ from lidarverse_data.scene import Boxes, Map
 from lidarverse_data.sensor import Sensor
 
 FORMAT_VERSION = 1
-INDEX, RECORDS = "training_set.json", "scans/1.0.0"
+INDEX = "training_set.json"
 
 
 def offline_tfds() -> Any:
@@ -76,13 +77,13 @@ class TrainingSet:
                     f"version {FORMAT_VERSION}. Upgrade lidarverse-jax."
                 )
             self.splits: dict[str, list[dict[str, Any]]] = index["splits"]
-            self.sensors = tuple(map(Sensor.from_json, index["sensors"]))
+            self.sensors, self._stored = tuple(map(Sensor.from_json, index["sensors"])), self.folder / index["records"]
             self.fingerprint = hashlib.sha256(index["sha256"].encode()).hexdigest()[:16]
 
     @functools.cached_property
     def _records(self) -> Any:
-        with reading(self.folder / RECORDS, "the records that `lidarverse prepare` wrote"):
-            return offline_tfds().builder_from_directory(self.folder / RECORDS).as_data_source()
+        with reading(self._stored, "the records that `lidarverse prepare` wrote"):
+            return offline_tfds().builder_from_directory(self._stored).as_data_source()
 
     def windows(self, split: str, frames: int) -> Windows:
         lengths, sensors = np.array([(run["scans"], run["sensor"]) for run in self.splits[split]]).T
@@ -94,3 +95,13 @@ class TrainingSet:
         counts = np.maximum(lengths - frames + 1, 0)
         runs = np.stack([np.cumsum(lengths) - lengths, np.cumsum(counts) - counts, sensors], axis=1)[counts > 0]
         return Windows(self.folder, self._records[split], self.sensors, runs, int(counts.sum()), frames)
+
+
+def mixture(data: str) -> list[tuple[TrainingSet, float]]:
+    """One set's folder, or several with their weights: `FOLDER=3,OTHER=1`."""
+    parts = [re.fullmatch(r"\s*(.+?)\s*=\s*(\d+\.?\d*|\.\d+)\s*", part) for part in data.split(",")]
+    if not all(parts):
+        return [(TrainingSet(data), 1.0)]
+    if not (found := [(TrainingSet(part[1]), float(part[2])) for part in parts if part and float(part[2])]):
+        raise InputError(f"Got data={data}; expected a weight above 0.")
+    return found

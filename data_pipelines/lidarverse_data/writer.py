@@ -20,7 +20,7 @@ POINT_FIELDS = ("row", "column", "time_s", "measured")
 _FILES = (
     *(f"scans/[0-9]*.{suffix}" for suffix in get_args(CloudFormat)),
     "fields/[0-9]*.npz",
-    *("poses.txt", "times.txt", "sensor.json", "scene.json", "run.json", "preview.gif"),
+    *("poses.txt", "motion.txt", "times.txt", "sensor.json", "scene.json", "run.json", "preview.gif"),
 )
 
 
@@ -39,13 +39,10 @@ def check_target(folder: Path, drive: Drive, cloud_format: CloudFormat) -> None:
 
 
 def _write_description(folder: Path, drive: Drive) -> None:
-    if drive.poses is not None:
-        np.savetxt(folder / "poses.txt", drive.poses[:, :3].reshape(-1, 12), "%.17g")
-    np.savetxt(
-        folder / "times.txt",
-        np.array(drive.frames) * drive.period_s if drive.times_s is None else drive.times_s,
-        "%.9f",
-    )
+    for name, poses in ("poses", drive.poses), ("motion", drive.motion):
+        if poses is not None:
+            np.savetxt(folder / f"{name}.txt", poses[:, :3].reshape(-1, 12), "%.17g")
+    np.savetxt(folder / "times.txt", drive.clock_s(), "%.9f")
     if drive.sensor is not None:
         _write_json(folder / "sensor.json", drive.sensor.to_json())
     boxes = drive.boxes and {
@@ -78,8 +75,10 @@ def write_folder(
         "complete": False,
         "simulation": dict(drive.run),
         "scan_format": cloud_format,
-        "motion_compensated": drive.pose_phase is None,
+        "motion_compensated": None if drive.compensated is None else drive.compensated or drive.pose_phase is None,
         "pose_phase": drive.pose_phase,
+        "intensity_scale": drive.intensity_scale,
+        "notes": drive.notes,
     }
     start, has_intensity = time.perf_counter(), False
     with folders.replacing(folder, _FILES) if folders.contents(folder) else contextlib.nullcontext(folder) as target:

@@ -1,14 +1,16 @@
 """The voxel cache alone: four renders and an update for each block of a drive, beside sort-based NumPy."""
 
+import dataclasses
 import functools
 from collections.abc import Iterator, Sequence
 
 import jax
 import numpy as np
 
+from lidarverse_data.calibration import calibrated, sensor_of
+from lidarverse_data.compensation import as_measured
 from lidarverse_data.drive import Drive
 from lidarverse_data.errors import InputError
-from lidarverse_data.identify import sensor_of
 from lidarverse_data.poses import Sweep
 from lidarverse_data.sensor import Sensor
 from lidarverse_jax import compiling
@@ -40,7 +42,8 @@ def _blocks(drive: Drive, sensor: Sensor) -> Iterator[tuple[Sweep, np.ndarray]]:
 
 def bench_cache(drive: Drive, capacity: int) -> measure.Rows:
     """With the released model's settings, on the drive's own sensor. The first block compiles, and is not counted."""
-    config, sensor = CacheConfig(), sensor_of(drive)
+    drive = as_measured(calibrated(drive))
+    config, sensor = CacheConfig(), dataclasses.replace(sensor_of(drive), sweep_start_deg=None)  # as the peer has it
     if len(drive) < 2 * BLOCK_FRAMES or sensor.row_azimuth_offset_deg or sensor.irregular_rays:
         raise InputError(
             f"{drive.source} has {len(drive)} scans of {sensor.name}; expected at least {2 * BLOCK_FRAMES}, from a "

@@ -7,15 +7,16 @@ from typer import Argument, Option
 
 _SELECTION = "A:B (B excluded), a list as 0,4,9, or a count"
 
-DrivePath = Annotated[Path, Argument(metavar="DRIVE", help="A KITTI raw drive, or a folder of scans with poses.txt.")]
+DrivePath = Annotated[Path, Argument(metavar="DRIVE", help="A dataset's folder, a bag, or a folder of scans.")]
 DriveName = Annotated[str | None, Option("--drive", help="Which drive, in a folder that holds several.")]
+Topic = Annotated[str | None, Option("--topic", help="Which sensor: a bag's topic, or one of a merged cloud.")]
 Out = Annotated[Path, Option("--out", metavar="DIR", help="The folder to write.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace earlier output in that folder.")]
 Format = Annotated[Literal["bin", "pcd", "ply"], Option("--format", help="The type of the scan files.")]
 Frames = Annotated[str, Option(metavar="SEL", help=f"The frames to write: {_SELECTION}.")]
 Observed = Annotated[str, Option(metavar="SEL", help=f"The only scans that are read: {_SELECTION}.")]
 PosesFile = Annotated[
-    Path | None, Option(metavar="FILE", help="Poses for those frames, in the drive's world; 12 numbers a line.")
+    Path | None, Option(metavar="FILE", help="Poses for those frames, in the drive's world: KITTI, TUM or CSV.")
 ]
 ModelName = Annotated[str, Option("--model", help="mini, raycast, a package's folder or a Hugging Face repository.")]
 Seed = Annotated[int, Option(help="The same seed gives the same scans.")]

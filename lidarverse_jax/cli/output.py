@@ -58,6 +58,8 @@ def write(drive: "Drive", scans: Iterable["Scan"], out: Path, cloud_format: "Clo
     with progress() as bars:
         counted = bars.track(scans, total=len(drive), description=drive.run.get("task", "write"))
         write_with_preview(drive, counted, out, cloud_format=cloud_format, overwrite=overwrite)
+    for note in drive.notes:
+        print(note, file=sys.stderr)
     if drive.sensor and (grid := drive.run.get("resampled_from")):
         rows, columns = drive.sensor.shape
         print(

@@ -30,12 +30,13 @@ def generate(
     cloud_format: options.Format = "bin",
     no_fuse: options.NoFuse = False,
     drive: options.DriveName = None,
+    topic: options.Topic = None,
     overwrite: options.Overwrite = False,
 ) -> None:
     """Make a new world along a scene's map, boxes and path."""
     from lidarverse_jax.simulation.tasks import generation
 
-    given = lv.read_drive(scene, drive) if scene else None
+    given = lv.read_drive(scene, drive, topic) if scene else None
     loaded = _load(model, steps=steps, guidance=guidance, kv_frames=kv_frames, precision=precision)
     rollout = generation(loaded, given, frames, seed, sensor)
     output.write(rollout.plan, rollout.scans(), out, cloud_format, overwrite)
@@ -57,12 +58,13 @@ def forecast(
     cloud_format: options.Format = "bin",
     no_fuse: options.NoFuse = False,
     drive: options.DriveName = None,
+    topic: options.Topic = None,
     overwrite: options.Overwrite = False,
 ) -> None:
     """Make the scans that follow the observed ones."""
     from lidarverse_jax.simulation.tasks import forecasting
 
-    log, route = lv.read_drive(path, drive), lv.read_poses(poses) if poses else None
+    log, route = lv.read_drive(path, drive, topic), lv.read_poses(poses) if poses else None
     loaded = _load(model, steps=steps, guidance=guidance, kv_frames=kv_frames, precision=precision)
     rollout = forecasting(loaded, log, observed, frames, route, seed, sensor)
     output.write(rollout.plan, rollout.scans(), out, cloud_format, overwrite)
@@ -73,7 +75,7 @@ def resimulate(
     observed: options.Observed,
     frames: options.Frames,
     out: options.Out,
-    shift_left: Annotated[float, Option(metavar="M", help="Move the path this far along the sensor's y axis.")] = 0.0,
+    shift_left: Annotated[float, Option(metavar="M", help="Move the path this far to the vehicle's left.")] = 0.0,
     poses: options.PosesFile = None,
     model: options.ModelName = "mini",
     seed: options.Seed = 0,
@@ -85,12 +87,13 @@ def resimulate(
     cloud_format: options.Format = "bin",
     no_fuse: options.NoFuse = False,
     drive: options.DriveName = None,
+    topic: options.Topic = None,
     overwrite: options.Overwrite = False,
 ) -> None:
     """Scan the recorded scene from another path or with another sensor."""
     from lidarverse_jax.simulation.tasks import resimulation
 
-    log, route = lv.read_drive(path, drive), lv.read_poses(poses) if poses else None
+    log, route = lv.read_drive(path, drive, topic), lv.read_poses(poses) if poses else None
     loaded = _load(model, steps=steps, guidance=guidance, kv_frames=kv_frames, precision=precision)
     rollout = resimulation(loaded, log, observed, frames, route, shift_left, seed, sensor)
     output.write(rollout.plan, rollout.scans(), out, cloud_format, overwrite)

@@ -1,5 +1,6 @@
 """The verbs that make training sets, and train."""
 
+import shlex
 import signal
 import sys
 from pathlib import Path
@@ -14,24 +15,36 @@ from lidarverse_jax.cli import options, output
 
 
 def prepare(
-    paths: Annotated[list[Path], Argument(metavar="DRIVE...", help="The drives to train on. They need poses.")],
-    out: options.Out,
-    validation: Annotated[list[Path] | None, Option(metavar="DRIVE", help="A drive to validate on; repeat it.")] = None,
-    sensor: Annotated[str | None, Option(metavar="NAME|FILE", help="For drives whose sensor is unknown.")] = None,
+    paths: Annotated[list[Path], Argument(metavar="DRIVE...", help="Drives, or folders that hold many.")],
+    out: Annotated[str, Option("--out", metavar="DIR", help="The set's folder.")],
+    validation: Annotated[list[Path] | None, Option(metavar="DRIVE", help="Drives to validate on; repeat it.")] = None,
+    validation_share: Annotated[
+        float, Option(min=0, max=0.5, help="Without --validation, hold out this share of the drives, rounded down.")
+    ] = 0.05,
+    workers: Annotated[int | None, Option(min=1, help="Processes; by default one for each core.")] = None,
+    beam: Annotated[
+        str | None, Option(metavar="OPTIONS", help="Run on Apache Beam with these options, as --runner=DirectRunner.")
+    ] = None,
     drive: options.DriveName = None,
+    topic: options.Topic = None,
     overwrite: options.Overwrite = False,
 ) -> None:
-    """Write drives as a training set."""
+    """Write drives as a training set, or go on with one that was interrupted."""
     from lidarverse_data import preparing
-    from lidarverse_data.readers import read_drive
-    from lidarverse_data.sensor import load_sensor
+    from lidarverse_data.readers import find_drives
 
-    kept, held_out = ([read_drive(path.resolve(), drive) for path in own] for own in (paths, validation or ()))
-    scans, grid = sum(map(len, kept + held_out)), load_sensor(sensor) if sensor else None
+    kept, held_out = (
+        [found for path in own for found in find_drives(path.absolute(), drive, topic)]
+        for own in (paths, validation or ())
+    )
+    splits = preparing.split_by_drive(kept, held_out, validation_share)
     with output.progress() as bars:
-        task = bars.add_task("prepare", total=scans)
-        preparing.prepare(kept, out, held_out, sensor=grid, overwrite=overwrite, report=lambda: bars.advance(task))
-    print(f"Wrote {scans} scans to {out}; train on them with --set data={out}")
+        task = bars.add_task("drives", total=sum(map(len, splits.values())))
+        runner = preparing.on_beam(shlex.split(beam)) if beam is not None else preparing.on_processes(workers)
+        made = preparing.prepare(splits, out, runner, overwrite=overwrite, report=lambda: bars.advance(task))
+    for remark in made.remarks:
+        print(remark, file=sys.stderr)
+    print(f"Wrote {made.scans} scans of {made.drives} drives to {out}; train on them with --set data={out}")
 
 
 def train(

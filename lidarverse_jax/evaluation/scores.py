@@ -5,9 +5,10 @@ from collections.abc import Iterable
 import numpy as np
 from jaxtyping import Bool, Float
 
+from lidarverse_data.calibration import calibrated, sensor_of
+from lidarverse_data.compensation import as_measured
 from lidarverse_data.drive import Drive
 from lidarverse_data.geometry import inside_box, lift
-from lidarverse_data.identify import sensor_of
 from lidarverse_jax.simulation import tasks
 from lidarverse_jax.weights.package import Model
 
@@ -16,8 +17,8 @@ Scores = dict[str, float]
 
 
 def range_images(drive: Drive) -> Images:
-    sensor = sensor_of(drive)
-    return np.array([scan.range_image(sensor) for scan in drive.scans()])
+    drive = as_measured(calibrated(drive))
+    return np.array([scan.range_image(sensor_of(drive)) for scan in drive.scans()])
 
 
 def range_error(predicted_m: Images, true_m: Images) -> Scores:
@@ -32,6 +33,7 @@ def forecast_errors(models: Iterable[Model], windows: Iterable[tuple[Drive, rang
     models, truths = list(models), []
     predictions: dict[str, list[Images]] = {"repeat": [], **{model.name: [] for model in models}}
     for seed, (drive, observed, frames) in enumerate(windows):
+        drive = calibrated(drive, observed)
         truths.append(range_images(drive.select(frames)))
         predictions["repeat"].append(np.repeat(range_images(drive.select(observed[-1:])), len(frames), axis=0))
         for model in models:

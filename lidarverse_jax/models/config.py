@@ -107,6 +107,10 @@ class ModelConfig:
             tokenizer = dataclasses.replace(tokenizer, dtype="float16")
         return dataclasses.replace(self, tokenizer=tokenizer, dit=dit)
 
+    def mounted_like(self, sensor: Sensor) -> Self:
+        """The networks see the vehicle's front in the middle column, in whichever frame the poses are given."""
+        return dataclasses.replace(self, sensor=self.sensor.mounted_like(sensor))
+
     @property
     def latent_shape(self) -> tuple[int, int, int]:
         factor = self.tokenizer.compression

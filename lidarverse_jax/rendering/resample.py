@@ -5,6 +5,7 @@ interpolated in it, and any other takes its nearest sample.
 """
 
 import functools
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +13,6 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from lidarverse_data.errors import InputError
-from lidarverse_data.geometry import in_range
 from lidarverse_data.sensor import Sensor
 
 _AROUND = np.arange(-1, 3)[:, None, None]  # the two samples on either side of a ray
@@ -46,35 +46,72 @@ def _interpolate(at: Float[Array, "4 h w"], inverse: Float[Array, "4 h w"]) -> F
     return jnp.where(joined, between, jnp.where(jnp.abs(at[1]) <= jnp.abs(at[2]), inverse[1], inverse[2]))
 
 
-def _along_rows(inverse: Float[Array, "h w"], first_rad: np.ndarray, wanted_rad: np.ndarray) -> Float[Array, "h v"]:
-    columns = inverse.shape[1]
-    position = np.broadcast_to((first_rad - wanted_rad) * columns / (2 * np.pi), (len(inverse), wanted_rad.shape[-1]))
-    column = np.floor(position).astype(np.int32) + _AROUND
-    at = jnp.asarray((column - position) * 2 * np.pi / columns, jnp.float32)
-    return _interpolate(at, inverse[np.arange(len(inverse))[:, None], column % columns])
+class _Turn(NamedTuple):
+    """Where the wanted rays fall among each row's columns."""
+
+    column: np.ndarray
+    beyond: np.ndarray  # in columns
+
+    @classmethod
+    def between(cls, columns: int, first_rad: np.ndarray, wanted_rad: np.ndarray) -> "_Turn":
+        whole, part = np.divmod(np.atleast_2d(first_rad - wanted_rad) * columns / (2 * np.pi), 1)
+        return cls(whole.astype(np.int32), part.astype(np.float32))
 
 
-def _along_columns(inverse: Float[Array, "h w"], source: Sensor, target: Sensor) -> Float[Array, "g w"]:
-    down = np.argsort(-source.elevation_rad)
-    slope = np.tan(source.elevation_rad[down]) - np.tan(target.elevation_rad)[:, None]
-    rise_m = source.origin_z_m[down] - target.origin_z_m[:, None]
-    above = slope[..., None] + rise_m[..., None] * inverse[down]  # each sample's slope over each target ray
-    upper = jnp.clip((above >= 0).sum(axis=1) - 1, 0, source.rows - 2)
-    row, column = jnp.clip(upper + _AROUND, 0, source.rows - 1), np.arange(inverse.shape[1])
-    seen = (target.elevation_rad >= source.fan_rad[0]) & (target.elevation_rad <= source.fan_rad[1])
-    at = above[np.arange(target.rows)[:, None], row, column]
-    return _interpolate(at, inverse[down][row, column]) * seen[:, None]
+class _Tables(NamedTuple):
+    """They are arguments and not constants, so that a fleet's calibrations share one compilation."""
+
+    down: np.ndarray  # the source's rows from the top
+    source_cosine: np.ndarray
+    target_cosine: np.ndarray
+    slope: np.ndarray  # of each source beam over each target beam
+    rise_m: np.ndarray  # and of its origin
+    seen: np.ndarray
+    limits_m: np.ndarray
+    turn: _Turn
+    row_turn: _Turn | None
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2))
-def resample(range_m: Float[Array, "h w"], source: Sensor, target: Sensor) -> Float[Array, "g v"]:
+@functools.lru_cache(maxsize=64)
+def _tables(source: Sensor, target: Sensor) -> _Tables:
+    down, offsets_rad = np.argsort(-source.elevation_rad), target.azimuth_rad + target.row_offset_rad[:, None]
+    first_rad = source.azimuth_rad[:1] + (source.row_offset_rad[:, None] if source.row_azimuth_offset_deg else 0)
+    return _Tables(
+        down,
+        np.cos(source.elevation_rad)[:, None],
+        np.cos(target.elevation_rad)[:, None],
+        np.tan(source.elevation_rad[down]) - np.tan(target.elevation_rad)[:, None],
+        source.origin_z_m[down] - target.origin_z_m[:, None],
+        (target.elevation_rad >= source.fan_rad[0]) & (target.elevation_rad <= source.fan_rad[1]),
+        np.array([target.min_range_m, target.max_range_m]),
+        _Turn.between(source.columns, first_rad, target.azimuth_rad),
+        _Turn.between(target.columns, target.azimuth_rad[:1], offsets_rad) if target.row_azimuth_offset_deg else None,
+    )
+
+
+def _along_rows(inverse: Float[Array, "h w"], turn: _Turn) -> Float[Array, "h v"]:
+    rows, columns = inverse.shape
+    at = (_AROUND - turn.beyond) * 2 * np.pi / columns
+    return _interpolate(jnp.asarray(at), inverse[np.arange(rows)[:, None], (turn.column + _AROUND) % columns])
+
+
+def _along_columns(inverse: Float[Array, "h w"], tables: _Tables) -> Float[Array, "g w"]:
+    inverse, rows = inverse[tables.down], len(inverse)
+    above = tables.slope[..., None] + tables.rise_m[..., None] * inverse  # each sample's slope over each target ray
+    upper = jnp.clip((above >= 0).sum(axis=1) - 1, 0, rows - 2)
+    row, column = jnp.clip(upper + _AROUND, 0, rows - 1), np.arange(inverse.shape[1])
+    at = above[np.arange(len(above))[:, None], row, column]
+    return _interpolate(at, inverse[row, column]) * tables.seen[:, None]
+
+
+@jax.jit
+def _resampled(range_m: Float[Array, "h w"], tables: _Tables) -> Float[Array, "g v"]:
+    inverse = jnp.where(range_m > 0, 1 / (range_m * tables.source_cosine), 0)
+    inverse = _along_columns(_along_rows(inverse, tables.turn), tables)
+    result_m = 1 / ((_along_rows(inverse, tables.row_turn) if tables.row_turn else inverse) * tables.target_cosine)
+    return jnp.where((result_m >= tables.limits_m[0]) & (result_m <= tables.limits_m[1]), result_m, 0)
+
+
+def resample(range_m: Float[np.ndarray, "h w"], source: Sensor, target: Sensor) -> Float[np.ndarray, "g v"]:
     """Target rays outside the source's fan get no return."""
-    if source == target:
-        return range_m
-    inverse = jnp.where(range_m > 0, 1 / (range_m * np.cos(source.elevation_rad)[:, None]), 0)
-    inverse = _along_rows(inverse, source.azimuth_rad[0] + source.row_offset_rad[:, None], target.azimuth_rad)
-    inverse = _along_columns(inverse, source, target)
-    if target.row_azimuth_offset_deg is not None:
-        inverse = _along_rows(inverse, target.azimuth_rad[:1], target.azimuth_rad + target.row_offset_rad[:, None])
-    result_m = 1 / (inverse * np.cos(target.elevation_rad)[:, None])
-    return jnp.where(in_range(target, result_m), result_m, 0)
+    return range_m if source == target else np.asarray(_resampled(range_m, _tables(source, target)))

@@ -8,8 +8,10 @@ import numpy as np
 from jaxtyping import Float
 
 from lidarverse_data import trajectory
+from lidarverse_data.compensation import compensated
 from lidarverse_data.drive import Drive
 from lidarverse_data.errors import InputError
+from lidarverse_data.poses import invert
 from lidarverse_data.scan import Scan
 from lidarverse_data.scene import Boxes, Map
 from lidarverse_data.sensor import Sensor
@@ -56,6 +58,7 @@ class Controls:
 class Course(NamedTuple):
     sensor: Sensor  # of the output
     pose_phase: float | None = 0.0
+    compensated: bool = False  # as the observed scans were
     frozen: bool = False
     committed: int = 0  # frames that the model has been through
     waiting: tuple[Frame, ...] = ()  # observed frames that do not fill a block, and will start the next
@@ -65,16 +68,21 @@ class Course(NamedTuple):
 
     def scans(self, grid: Sensor, block: Block, range_m: Float[np.ndarray, "t h w"]) -> list[Scan]:
         """The scans that a block generated, in the output's pattern."""
-        images = range_m[block.valid & ~block.known]
-        resampled = images if grid == self.sensor else (np.asarray(resample(x, grid, self.sensor)) for x in images)
-        return [Scan.from_range_image(self.sensor, image, measured=False) for image in resampled]
+        made, grid = block.valid & ~block.known, grid.mounted_like(self.sensor)
+        images = (resample(image, grid, self.sensor) for image in range_m[made])
+        scans = [Scan.from_range_image(self.sensor, image, measured=False) for image in images]
+        if not self.compensated or self.pose_phase is None:
+            return scans
+        motions = invert(np.asarray(block.sweeps.end_from_start, np.float64)[made])
+        return [compensated(scan, self.sensor, m, self.pose_phase) for scan, m in zip(scans, motions, strict=True)]
 
     def drive(self, controls: Controls, scans: Sequence[Scan]) -> Drive:
         """The scans that these controls led to, once the course has been through them."""
         frames = tuple(range(self.next_frame - len(scans), self.next_frame))
         times_s, boxes = np.array(frames) / self.sensor.rate_hz, tuple(controls.boxes or ()) or None
         scan = dict(zip(frames, scans, strict=True)).__getitem__
-        return Drive(frames, scan, controls.poses, times_s, self.sensor, boxes, controls.map, self.pose_phase)
+        given = controls.poses, times_s, self.sensor, boxes, controls.map, self.pose_phase, controls.motion
+        return Drive(frames, scan, *given, compensated=self.compensated)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -38,7 +38,7 @@ def _batches(points_m: Points) -> list[tuple[Points, np.ndarray]]:
 def _source(sensor: Sensor, scan: Scan, frame: Frame) -> _Source:
     pixel, boxes = look_up(sensor, scan.points_m), frame.boxes
     beyond = pixel.range_m >= sensor.min_range_m  # nearer returns are of the vehicle itself
-    world_m = to_world(frame.sweep, pixel.column[beyond] / (sensor.columns - 1), scan.points_m[beyond])
+    world_m = to_world(frame.sweep, sensor.sweep_fraction(pixel.column[beyond]), scan.points_m[beyond])
     actors_m = {}
     for i in np.flatnonzero(boxes.moving):
         inside = inside_box(world_m, boxes.world_from_box[i], boxes.size_m[i])

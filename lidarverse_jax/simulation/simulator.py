@@ -11,9 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int
 
+from lidarverse_data.calibration import calibrated
+from lidarverse_data.compensation import as_measured
 from lidarverse_data.drive import Drive
 from lidarverse_data.errors import InputError
-from lidarverse_data.identify import sensor_of
 from lidarverse_data.scan import Scan
 from lidarverse_data.sensor import Sensor, load_sensor
 from lidarverse_jax import compiling
@@ -148,20 +149,29 @@ class Simulator:
                 generated scans are not remembered.
         """
         key = key if isinstance(key, jax.Array) else jax.random.key(key)
-        sources, grid, causal = sources or observed, self.config.sensor, self.planner.causal
-        source_sensor = sensor_of(sources, self.sensor) if sources else grid
-        course = Course(self.sensor or source_sensor, frozen=frozen or (bool(sources) and not causal))
+        same, causal = sources is None or sources is observed, self.planner.causal
+        sources = self._calibrated(sources or observed)
+        observed = observed and (sources if same else self._calibrated(observed))
+        source_sensor = sources.sensor if sources and sources.sensor else self.sensor or self.config.sensor
+        output = self.sensor.mounted_like(source_sensor) if self.sensor else source_sensor
+        course, config = (
+            Course(output, frozen=frozen or (bool(sources) and not causal)),
+            self.config.mounted_like(output),
+        )
+        grid = config.sensor
         require_overlap(source_sensor, grid)
         require_overlap(grid, course.sensor)
 
         def on_model_grid(drive: Drive) -> list[np.ndarray]:
-            images = (scan.range_image(source_sensor) for scan in observed_scans(drive))
-            return [np.asarray(resample(image, source_sensor, grid)) for image in images]
+            images = (scan.range_image(source_sensor) for scan in observed_scans(as_measured(drive)))
+            return [resample(image, source_sensor, grid) for image in images]
 
         if sources:
             images, how = on_model_grid(sources), "dynamic" if frozen else "rolling" if causal else "static"
-            world, origin_m = self._filled_world(sources, images, how)
-            course = course._replace(origin_m=origin_m, pose_phase=sources.pose_phase)
+            world, origin_m = self._filled_world(config.memory, sources, images, how)
+            course = course._replace(
+                origin_m=origin_m, pose_phase=sources.pose_phase, compensated=bool(sources.compensated)
+            )
         else:
             world = _empty_world(self.config.memory, self.cache_voxels, 1)
         observe_key, run_key = jax.random.split(key)
@@ -174,9 +184,15 @@ class Simulator:
         known = [frame._replace(latents=z) for frame, z in zip(frames, latents, strict=True)]
         while causal and len(known) >= (count := BLOCK_FRAMES if course.committed else 1):
             (course, block), known = self.planner.block(course, known[:count]), known[count:]
-            device, _ = compiled_advance(self.config, self.weights, device, block)
+            device, _ = compiled_advance(config, self.weights, device, block)
         last = {"last_pose": observed.path()[0][-1], "next_frame": observed.frames[-1] + 1}
         return SimulatorState(device, course._replace(waiting=tuple(known), **last))
+
+    def _calibrated(self, drive: Drive | None) -> Drive | None:
+        known = drive and calibrated(drive, fallback=self.sensor)
+        if drive and known and not np.array_equal(known.path()[0], drive.path()[0]):  # controls would be the cloud's
+            raise InputError(f"The points of {drive.source} are not in the sensor's frame. Use lv.calibrated(drive).")
+        return known
 
     def warm_up(self) -> None:
         """Compile now what a causal model's steps will run, so that the first of them is as quick as the rest."""
@@ -228,7 +244,7 @@ class Simulator:
 
         unread = None
         for course, block in blocks:
-            device, output = compiled_advance(self.config, self.weights, device, block)
+            device, output = compiled_advance(self.config.mounted_like(course.sensor), self.weights, device, block)
             jax.copy_to_host_async(output)
             if unread:
                 yield device, fetched(*unread)
@@ -236,20 +252,20 @@ class Simulator:
         if unread:
             yield device, fetched(*unread)
 
-    def _filled_world(self, sources: Drive, images: list[np.ndarray], how: str) -> tuple[World, Origin | None]:
+    def _filled_world(
+        self, memory: SpatialMemory, sources: Drive, images: list[np.ndarray], how: str
+    ) -> tuple[World, Origin | None]:
         """One update for each block of scans: 0:1, 1:5 and so on."""
         frames, origin_m = frames_of(sources.sweeps(), sources.boxes), None
         # Actors have room for every source pixel. Rounding up lets runs of a like size share one compilation.
-        world = _empty_world(
-            self.config.memory, self.cache_voxels, 16 * -(-len(frames) // 16) if how == "dynamic" else 1
-        )
+        world = _empty_world(memory, self.cache_voxels, 16 * -(-len(frames) // 16) if how == "dynamic" else 1)
         for stop in range(1, len(frames) + BLOCK_FRAMES, BLOCK_FRAMES):
             index = np.arange(BLOCK_FRAMES) + max(stop - BLOCK_FRAMES, 0)
             valid, index = index < min(stop, len(frames)), np.minimum(index, len(frames) - 1)
             block, range_m = [frames[i] for i in index], np.array([images[i] for i in index])
             origin_m, move_m = self.planner.follow(origin_m, block[0])
             scans = Scans._make((range_m, stack_sweeps(block, origin_m), self.planner.boxes(block, origin_m), valid))
-            world = _take_in(self.config.memory, how, world, move_m, scans)
+            world = _take_in(memory, how, world, move_m, scans)
         require_room(world.voxels.overflow)
         if how == "dynamic":  # an accelerator draws all of their room, so what they left empty is given up
             room = Actors.room(self.config.sensor, power_of_two(-(-int(world.actors.size) // self._pixels)))

@@ -55,6 +55,7 @@ class Streams:
         if not states or (devices and len(states) % len(devices)):
             raise InputError(f"Got {len(states)} states; expected at least one, and the same number for each device.")
         self._simulator, self._courses = simulator, [state.course for state in states]
+        self._config = simulator.config.mounted_like(states[0].course.sensor)
         self._mesh = sharding.data_mesh(len(states), devices or jax.local_devices())
         self._weights = jax.device_put(simulator.weights, sharding.replicated(self._mesh))
         room = max(state.usable().world.actors.capacity for state in states)
@@ -101,11 +102,15 @@ class Streams:
     def _advance(self, blocks: Sequence[Any]) -> Any:
         blocks = [block or self._simulator.planner.idle() for block in blocks]
         stacked = jax.device_put(jax.tree.map(lambda *x: np.stack(x), *blocks), sharding.by_example(self._mesh))
-        self._batch, output = compiled_batch(self._simulator.config, self._mesh)(self._weights, self._batch, stacked)
+        self._batch, output = compiled_batch(self._config, self._mesh)(self._weights, self._batch, stacked)
         return jax.device_get(output)
 
-    @staticmethod
-    def _checked(state: SimulatorState, like: State) -> State:
+    def _checked(self, state: SimulatorState, like: State) -> State:
+        if self._simulator.config.mounted_like(state.course.sensor) != self._config:
+            raise InputError(
+                f"{state.course.sensor.name} faces or starts its sweeps another way than the other streams' sensor. "
+                "Give it Streams of its own."
+            )
         found, expected = (device.world.voxels.store.capacity for device in (state.usable(), like))
         if found != expected:
             raise InputError(f"A state has a cache of {found} voxels, and the other streams {expected}. Use one size.")

@@ -1,5 +1,6 @@
 """Generation, forecasting and resimulation: three ways to choose a path and the evidence for one rollout."""
 
+import bisect
 import dataclasses
 import itertools
 import zlib
@@ -9,9 +10,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lidarverse_data import trajectory
+from lidarverse_data.calibration import calibrated, sensor_of
+from lidarverse_data.compensation import as_measured, as_recorded
 from lidarverse_data.drive import Drive
 from lidarverse_data.errors import InputError
-from lidarverse_data.identify import sensor_of
+from lidarverse_data.odometry import with_estimated_poses
 from lidarverse_data.poses import from_euler, invert
 from lidarverse_data.scan import Scan
 from lidarverse_data.scene import NO_BOXES
@@ -62,6 +65,23 @@ def _with_moving_tracks(drive: Drive) -> Drive:
     return dataclasses.replace(drive, boxes=tuple(flagged))
 
 
+def _understood(
+    drive: Drive, observed: Selection, path_from: Selection, poses: Poses | None, sensor: Sensor | str | None
+) -> tuple[Drive, Poses | None]:
+    """The drive with its poses and its sensor known, and given poses for that sensor. It reads only the named scans."""
+    posed = with_estimated_poses(drive, path_from)
+    known = calibrated(posed, observed, None if sensor is None else load_sensor(sensor))
+    if poses is None or known.poses is posed.poses:
+        return known, poses
+    return known, trajectory.checked_poses(poses, "the given poses") @ invert(posed.path()[0][0]) @ known.path()[0][0]
+
+
+def _spanned(drive: Drive, *selections: Selection) -> list[int]:
+    frames = [frame for selection in selections for frame in frame_numbers(selection)]
+    first, last = min(frames), max(frames)
+    return [frame for frame in drive.frames if first <= frame <= last] or frames
+
+
 def _route(drive: Drive, wanted: tuple[int, ...], poses: Poses | None, start: int) -> Drive:
     """The frames to simulate. A model runs at the drive's rate, so from `start` on it skips none of the drive's."""
     recorded, _ = drive.path()
@@ -84,7 +104,7 @@ def _route(drive: Drive, wanted: tuple[int, ...], poses: Poses | None, start: in
 
     lead = [i for i, frame in enumerate(drive.frames) if start <= frame < wanted[0]]
     frames = (*(drive.frames[i] for i in lead), *wanted)
-    logged_s = np.array(drive.frames) * drive.period_s if drive.times_s is None else drive.times_s
+    logged_s = drive.clock_s()
     inside = np.clip(frames, drive.frames[0], drive.frames[-1])
     times_s = np.interp(inside, drive.frames, logged_s) + (frames - inside) * drive.period_s
     boxes = drive.boxes and dict(zip(drive.frames, drive.boxes, strict=True))
@@ -100,8 +120,9 @@ def _route(drive: Drive, wanted: tuple[int, ...], poses: Poses | None, start: in
 
 def _last_run(drive: Drive, sources: Drive, before: int) -> list[int]:
     """The unbroken run of observed frames that ends just before a frame."""
-    earlier, observed = (frame for frame in reversed(drive.frames) if frame < before), set(sources.frames)
-    return sorted(itertools.takewhile(observed.__contains__, earlier))
+    stop, observed = bisect.bisect_left(drive.frames, before), set(sources.frames)
+    start = max((run.start for run in drive.runs() if run.start < stop), default=0)
+    return sorted(itertools.takewhile(observed.__contains__, reversed(drive.frames[start:stop])))
 
 
 def _model_scans(model: Model, route: Drive, evidence: _Evidence, sensor: Sensor, seed: int) -> Iterator[Scan]:
@@ -118,7 +139,7 @@ def _model_scans(model: Model, route: Drive, evidence: _Evidence, sensor: Sensor
         if sensor == prefix.sensor:
             yield scan.on_grid(sensor)
         else:
-            range_m = np.asarray(resample(scan.range_image(prefix.sensor), prefix.sensor, sensor))
+            range_m = resample(scan.range_image(prefix.sensor), prefix.sensor, sensor)
             yield Scan.from_range_image(sensor, range_m, measured=True)
     if route := route[len(replayed) :]:
         spare = (
@@ -143,12 +164,14 @@ def _rollout(
     if not 0 <= seed < 2**32:
         raise InputError(f"Got seed {seed}; expected 0 to {2**32 - 1}.")
     named = None if sensor is None else load_sensor(sensor)
-    own = sensor_of(evidence.sources, named) if evidence.sources else named or sensor_of(route)
-    output = named or own
-    sources, prefix = (part and dataclasses.replace(part, sensor=own) for part in evidence[:2])
-    plan = route.select(wanted)
+    own = route.sensor or (model.config.sensor if model.config else load_sensor("mini32"))
+    output = named.mounted_like(own) if named else own
+    sources, prefix = (part and as_measured(part) for part in evidence[:2])
+    # Scans are made over the source's sweeps, so their times are those of its rate.
+    output = dataclasses.replace(output, rate_hz=own.rate_hz) if route.compensated else output
+    plan = dataclasses.replace(route.select(wanted), sensor=output, has_scans=True)
 
-    def scans() -> Iterator[Scan]:
+    def measured() -> Iterator[Scan]:
         if model.config is not None:
             made = _model_scans(model, route, _Evidence(sources, prefix, evidence.frozen), output, seed)
             kept = set(wanted)
@@ -159,7 +182,10 @@ def _rollout(
         boxes = plan.boxes or (sources.boxes and sources.boxes[-1:] * len(plan))
         return raycast(sources, own, frames_of(plan.sweeps(), boxes), output)
 
-    grid = model.config.sensor if model.config else output
+    def scans() -> Iterator[Scan]:
+        return (as_recorded(plan, scan, position) for position, scan in enumerate(measured()))
+
+    grid = model.config.sensor.mounted_like(output) if model.config else output
     record = record | {
         "model": model.name,
         "model_fingerprint": model.fingerprint,
@@ -173,7 +199,7 @@ def _rollout(
         "sampler": model.config and dataclasses.asdict(model.config.sampler),
         "precision": model.config and model.precision,
     }
-    return Rollout(dataclasses.replace(plan, scan=_not_made, sensor=output, format="lidarverse", run=record), scans)
+    return Rollout(dataclasses.replace(plan, scan=_not_made, format="lidarverse", run=record), scans)
 
 
 def generation(model: Model, scene: Drive | None, frames: Selection, seed: int, sensor: Sensor | str | None) -> Rollout:
@@ -182,6 +208,7 @@ def generation(model: Model, scene: Drive | None, frames: Selection, seed: int, 
         scene = procedural_drive(
             seed, range(wanted[0], wanted[-1] + 1), model.config.sensor if model.config else "mini32"
         )
+    scene, _ = _understood(scene, wanted, _spanned(scene, wanted), None, sensor)
     route = _with_moving_tracks(_route(scene, wanted, None, wanted[0]))
     return _rollout(model, route, wanted, _Evidence(), sensor, seed, {"task": "generate"})
 
@@ -195,7 +222,9 @@ def forecasting(
     seed: int,
     sensor: Sensor | str | None,
 ) -> Rollout:
-    sources, wanted = _with_moving_tracks(drive.select(observed)), frame_numbers(frames)
+    observed, wanted = frame_numbers(observed), frame_numbers(frames)
+    drive, poses = _understood(drive, observed, observed, poses, sensor)
+    sources = _with_moving_tracks(drive.select(observed))
     start = sources.frames[-1] + 1
     if wanted[0] < start:
         raise InputError(
@@ -219,9 +248,11 @@ def resimulation(
 ) -> Rollout:
     if not abs(shift_left_m) <= MAX_SHIFT_M:
         raise InputError(f"Got a shift of {shift_left_m} m; expected at most {MAX_SHIFT_M:g} m to either side.")
-    drive, wanted = _with_moving_tracks(drive), frame_numbers(frames)
+    observed, wanted = frame_numbers(observed), frame_numbers(frames)
+    drive, poses = _understood(_with_moving_tracks(drive), observed, _spanned(drive, observed, wanted), poses, sensor)
     sources, route = drive.select(observed), _route(drive, wanted, poses, wanted[0])
-    shift = from_euler(np.array([0, shift_left_m, 0.0]), 0.0)
+    forward_rad = np.deg2rad(sensor_of(drive).forward_deg)
+    shift = from_euler(shift_left_m * np.array([-np.sin(forward_rad), np.cos(forward_rad), 0]), 0.0)
     route = dataclasses.replace(route, poses=route.path()[0] @ shift, motion=invert(shift) @ route.path()[1] @ shift)
 
     recorded, seen = dict(zip(drive.frames, drive.path()[0], strict=True)), set(sources.frames)

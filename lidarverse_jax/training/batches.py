@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -45,11 +45,11 @@ def seed_of(key: jax.Array) -> int:
     return int(jax.random.key_data(key)[-1]) >> 1
 
 
-def read(source: Any, mesh: Mesh, batch: int, key: jax.Array) -> Batches:
-    """Shuffled passes over anything with a length and items. Each host reads only its own devices' rows."""
+def read(sources: Sequence[tuple[Any, float]], mesh: Mesh, batch: int, key: jax.Array) -> Batches:
+    """Shuffled passes over weighted sources. Each host reads only its own devices' rows."""
     from lidarverse_data.shuffling import shuffled_rows
 
-    rows = functools.partial(shuffled_rows, source, batch, sharding.own_rows(mesh, batch), seed_of(key))
+    rows = functools.partial(shuffled_rows, sources, batch, sharding.own_rows(mesh, batch), seed_of(key))
     return lambda first: (sharding.from_own_rows(mesh, batch, own) for own in rows(first))
 
 

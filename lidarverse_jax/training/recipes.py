@@ -68,7 +68,7 @@ class Recipe:
     order: tuple[str, ...]
     start: str = ""  # a model to start from. The file's `model` then holds only the changes to it
     cosmos: str = ""  # a Cosmos checkpoint for the DiT to start from
-    data: str = ""  # a training set; else procedural streets
+    data: str = ""  # a training set, or several as FOLDER=WEIGHT,...; else procedural streets
     seed: int = 0
     mesh: Layout = Layout()
     checkpoint_every: int = 1000

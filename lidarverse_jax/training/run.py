@@ -13,7 +13,7 @@ import numpy as np
 from etils import epath
 
 from lidarverse_data.errors import InputError
-from lidarverse_data.training_set import TrainingSet
+from lidarverse_data.training_set import TrainingSet, mixture
 from lidarverse_jax import sharding
 from lidarverse_jax.rendering.resample import require_overlap
 from lidarverse_jax.training import batches, hosts, loop, record, starting
@@ -62,7 +62,7 @@ def _run_stage(
     root: epath.Path,
     recipe: Recipe,
     plan: Plan,
-    data: TrainingSet | None,
+    data: list[tuple[TrainingSet, float]],
     tensors: Callable[[], Mapping[str, package.Tensor]],
     report: Callable[[int], None],
 ) -> None:
@@ -80,19 +80,20 @@ def _run_stage(
     )
 
     def examples(split: str) -> batches.Batches:
-        clips = data and RecordedClips(plan.config, data.windows(split, plan.examples.frames))
-        return batches.made(
-            make, tokenizer, batches.read(clips, mesh, stage.batch, key(split)) if data else None, key(split)
-        )
+        windows = ((one.windows(split, plan.examples.frames), weight) for one, weight in data if split in one.splits)
+        clips = [(RecordedClips(plan.config, own), weight) for own, weight in windows]
+        given = batches.read(clips, mesh, stage.batch, key(split)) if data else None
+        return batches.made(make, tokenizer, given, key(split))
 
     fresh = source = examples("train")
     like = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), next(fresh(0)))
     if stage.stored_examples:
         stored = StoredExamples(root / "examples" / plan.name, stage.stored_examples, like)
         stored.fill(fresh)
-        source = batches.read(stored, mesh, stage.batch, key("stored"))
+        source = batches.read([(stored, 1.0)], mesh, stage.batch, key("stored"))
     validate = None
-    if recipe.validation_batches and plan.objective.validate and (not data or "validation" in data.splits):
+    has_held_out = not data or any("validation" in one.splits for one, _ in data)
+    if recipe.validation_batches and plan.objective.validate and has_held_out:
         validate = validation(
             learner, plan.config.sensor, examples("validation"), recipe.validation_batches, key("noise")
         )
@@ -123,14 +124,14 @@ def train(
 
     With `retune`, a run may go on with another seed, or other numbers for its optimisers.
     """
-    root, plans, data = epath.Path(out).resolve(), plans_of(recipe), TrainingSet(recipe.data) if recipe.data else None
+    root, plans, data = epath.Path(out).resolve(), plans_of(recipe), mixture(recipe.data) if recipe.data else []
     for plan in plans:  # a mistake in the last stage is found now, and not days later
         plan.learner(recipe.mesh)
-        for split in data.splits if data else ():
-            assert data is not None
-            for sensor in data.windows(split, plan.examples.frames).sensors:
+        for own, split in ((one, split) for one, _ in data for split in one.splits):
+            for sensor in own.windows(split, plan.examples.frames).sensors:
                 require_overlap(sensor, plan.config.sensor)
-    fingerprints = {"data": data and data.fingerprint, "start": recipe.start and open_model(recipe.start).fingerprint}
+    mixed = ",".join(f"{one.fingerprint}={weight / sum(w for _, w in data):.6g}" for one, weight in data)
+    fingerprints = {"data": mixed or None, "start": recipe.start and open_model(recipe.start).fingerprint}
     record.claim(root, recipe, plans, fingerprints | {"cosmos": bool(recipe.cosmos)}, retune=retune)
 
     newest = max((number for number, plan in enumerate(plans) if record.has_started(root, plan.name)), default=0)

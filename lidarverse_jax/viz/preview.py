@@ -9,12 +9,14 @@ import numpy as np
 from jaxtyping import Float, UInt8
 from PIL import Image, ImageDraw
 
+from lidarverse_data.calibration import calibrated
 from lidarverse_data.clouds import CloudFormat
+from lidarverse_data.compensation import as_measured
 from lidarverse_data.drive import Drive
 from lidarverse_data.errors import InputError
-from lidarverse_data.identify import sensor_of
 from lidarverse_data.poses import invert, transform
 from lidarverse_data.readers import folder
+from lidarverse_data.readers.files import Source
 from lidarverse_data.scan import Scan
 from lidarverse_data.sensor import Sensor
 from lidarverse_data.writer import write_folder
@@ -36,9 +38,10 @@ def _shade(share: Float[np.ndarray, "*shape"]) -> UInt8[np.ndarray, "*shape"]:
     return (len(_FIXED) + np.clip(share, 0, 1) * (_SHADES - 1)).astype(np.uint8)
 
 
-def _on_screen(point_m: Float[np.ndarray, "*n 3"]) -> Float[np.ndarray, "*n 2"]:
-    """The sensor's x axis points right, and its y axis up."""
-    return np.array([_WIDTH, _TOP_VIEW]) / 2 + _PIXELS_PER_M * point_m[..., :2] * [1, -1]
+def _on_screen(sensor: Sensor, point_m: Float[np.ndarray, "*n 3"]) -> Float[np.ndarray, "*n 2"]:
+    """The vehicle drives to the right."""
+    cosine, sine = np.cos(np.deg2rad(sensor.forward_deg)), np.sin(np.deg2rad(sensor.forward_deg))
+    return np.array([_WIDTH, _TOP_VIEW]) / 2 + _PIXELS_PER_M * point_m[..., :2] @ [[cosine, sine], [sine, -cosine]]
 
 
 def range_picture(range_m: Float[np.ndarray, "h w"], sensor: Sensor, size: tuple[int, int]) -> Image.Image:
@@ -53,19 +56,19 @@ def _picture(frame: Drive, scan: Scan, sensor: Sensor, segments_m: Float[np.ndar
     pen = ImageDraw.Draw(picture)
     if frame.poses is not None:
         sensor_from_world = invert(frame.poses[0])
-        lines = _on_screen(transform(sensor_from_world, segments_m))
+        lines = _on_screen(sensor, transform(sensor_from_world, segments_m))
         for line in lines[(lines.max(axis=1) > 0).all(axis=1) & (lines.min(axis=1) < picture.size).all(axis=1)]:
             pen.line(line.ravel().tolist(), _MAP)
         for boxes in frame.boxes or ():
             outlines_m = transform(
                 (sensor_from_world @ boxes.world_from_box)[:, None], _FOOTPRINT * boxes.size_m[:, None]
             )
-            for outline in _on_screen(outlines_m):
+            for outline in _on_screen(sensor, outlines_m):
                 pen.line(outline.ravel().tolist(), _BOX)
 
     top = np.array(picture)
     points_m = scan.points_m[np.argsort(scan.points_m[:, 2])]  # the highest point is drawn last
-    at = _on_screen(points_m)
+    at = _on_screen(sensor, points_m)
     shown = ((at >= 0) & (at < np.array(picture.size) - 1)).all(axis=1)
     (x, y), shade = at[shown].astype(int).T, _shade(np.interp(points_m[shown, 2], _HEIGHTS_M, (0, 1)))
     dot = 2 if sensor.rows * sensor.columns < 30_000 else 1
@@ -81,11 +84,13 @@ def _picture(frame: Drive, scan: Scan, sensor: Sensor, segments_m: Float[np.ndar
 
 
 def write_preview(drive: Drive, path: Path) -> None:
-    shown = drive[:: -(-len(drive) // MAX_PICTURES)]
     try:
-        sensor = sensor_of(drive)
+        drive = calibrated(drive)
+        drive = drive if drive.motion is None else as_measured(drive)
     except InputError:  # a picture can do with an even fan
-        sensor = Sensor("even", tuple(np.linspace(15, -25, 64).tolist()))
+        pass
+    shown = drive[:: -(-len(drive) // MAX_PICTURES)]
+    sensor = drive.sensor or Sensor("even", tuple(np.linspace(15, -25, 64).tolist()))
     segments_m = drive.map.segments() if drive.map else np.zeros((0, 2, 3))
     first, *rest = (_picture(shown[i], scan, sensor, segments_m) for i, scan in enumerate(shown.scans()))
     first.save(path, save_all=True, append_images=rest, duration=1000 * drive.period_s, loop=0, optimize=False)
@@ -97,6 +102,6 @@ def write_with_preview(
     """An output folder with `preview.gif`, which is drawn from the files as they were written."""
 
     def draw(written: Path) -> None:
-        write_preview(folder.read(written), written / "preview.gif")
+        write_preview(folder.read(Source("folder", written, written.name)), written / "preview.gif")
 
     write_folder(drive, scans, Path(out), cloud_format=cloud_format, overwrite=overwrite, finish=draw)

@@ -64,7 +64,7 @@ MISTAKES = {
     "has no frames 8:12; it holds 0:8": (None, ["--frames", "4:12"]),
     "not after the last observed": (None, ["--frames", "2:6"]),
     "frame selection": (None, ["--observed", "first"]),
-    "has no poses": (lambda log: (log / "poses.txt").unlink(), []),
+    "9 rows for 8 scans": (lambda log: np.savetxt(log / "poses.txt", np.tile(np.eye(4).ravel(), (9, 1))), []),
     "probably truncated": (lambda log: cut(log / "scans/000002.bin", 1001), []),
     "has 100 points": (lambda log: cut(log / "scans/000002.bin", 1600), []),
     "has no points": (lambda log: (cut(log / "scans/000002.bin", 0), shutil.rmtree(log / "fields")), []),

@@ -7,8 +7,8 @@ from PIL import Image
 
 import lidarverse_jax as lv
 from helpers import files_in, ground_and_wall, poses_ahead, scan_bytes
+from lidarverse_data.calibration import sensor_of
 from lidarverse_data.clouds import read_cloud, write_cloud
-from lidarverse_data.identify import sensor_of
 from lidarverse_data.writer import write_folder
 
 LINES = ["1 0 0 0.5 0 1 0 0 0 0 1 0", "1 0 0 1.5 0 1 0 0 0 0 1 0"]
@@ -116,7 +116,7 @@ def test_poses_as_people_save_them(tmp_path, text):
     ("text", "message"),
     [
         (LINES[0] + "\n1 0 0", "Line 2"),
-        ("0.1 0 0 0 0 0 0 1", "8 values"),
+        ("0.1 0 0 0 0 0 0 1 0", "9 values"),
         (LINES[0].replace("0.5", "nan"), "Pose 1"),
         (LINES[0] + "\n" + LINES[1].replace("1 0 0", "2 0 0", 1), "Pose 2"),
         ("x" + LINES[0] + "\n" + LINES[1], "Line 1"),
@@ -154,7 +154,8 @@ def test_an_unknown_sensor_is_fitted_and_a_shapeless_cloud_refused(tmp_path):
     own = lv.Sensor("own", tuple(np.linspace(15.0, -15, 16).tolist()), 360, first_azimuth_deg=180.3)
     drive = lv.read_drive(plain_folder(tmp_path, sensor=own))
     np.testing.assert_allclose(sensor_of(drive).rays, own.rays, atol=1e-4)
-    write_cloud(tmp_path / "0.bin", lv.Scan(np.random.default_rng(0).normal(size=(5000, 3)) * 10))
+    for name in "0.bin", "1.bin":
+        write_cloud(tmp_path / name, lv.Scan(np.random.default_rng(0).normal(size=(5000, 3)) * 10))
     with pytest.raises(lv.InputError, match="--sensor"):
         sensor_of(drive)
 

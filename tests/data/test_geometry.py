@@ -3,8 +3,10 @@ import subprocess
 import sys
 
 import jax
+import layouts
 import numpy as np
 import pytest
+import yard
 from scipy.spatial.transform import Rotation
 
 from lidarverse_data import trajectory
@@ -81,10 +83,10 @@ def test_a_moving_sweep_projects_onto_its_own_pixels(run):
     np.testing.assert_allclose(pixel.range_m[inner], range_m[inner], atol=0.01)
 
 
-def test_the_nearest_point_in_the_fan_wins_and_brings_its_intensity():
+def test_the_first_return_closest_to_a_ray_wins_and_brings_its_intensity():
     sensor = Sensor("level", (1.0, 0.0), 8)
-    points_m = np.array([[9, 0, 0], [5, 0, 0], [1, 0, 0], [0, 3, 3], [0, -200, 0]], np.float32)
-    scan = Scan(points_m, np.arange(5, dtype=np.float32)).on_grid(sensor)
+    points_m = np.array([[9, 0, 0], [5, 0, 0], [1, 0, 0], [0, 3, 3], [0, -200, 0], [4, 1, 0]], np.float32)
+    scan = Scan(points_m, np.arange(6, dtype=np.float32)).on_grid(sensor)
     np.testing.assert_allclose(scan.points_m, [[5, 0, 0]], atol=1e-6)
     assert (scan.intensity.tolist(), scan.row.tolist(), scan.column.tolist()) == ([1], [1], [4])
 
@@ -129,3 +131,14 @@ def test_a_sensor_file_may_spell_its_numbers_freely(tmp_path):
         '{"elevation_deg": [1, "-2.5"], "columns": 256.0, "beam_origin_z_m": null}', "utf-8-sig"
     )
     assert load_sensor(tmp_path / "own.json") == Sensor("custom", (1.0, -2.5), 256)
+
+
+@pytest.mark.parametrize("run", [lambda f: f, jax.jit], ids=["numpy", "jit"])
+def test_a_sweep_may_start_at_any_column(run):
+    sensor = load_sensor("mini32").mounted(forward_deg=90, start_deg=180)
+    true = yard.Sweep(0, layouts.ROOF, sensor.elevation_deg, 256)
+    start, end = yard.vehicle_at(np.array([0, 0.1])) @ layouts.ROOF
+    sweep, range_m = Sweep(start, invert(end) @ start), np.roll(true.range_m, 64, axis=1)
+    np.testing.assert_allclose(lift(sensor, sweep, range_m), np.roll(true.world_m, 64, axis=1), atol=0.005)
+    column = run(lambda s, p: project(sensor, s, p).column)(sweep, true.world_m[:, 8:-8])
+    np.testing.assert_array_equal(column, (true.column[:, 8:-8] + 64) % 256)

@@ -3,8 +3,8 @@ import pytest
 from scipy.spatial import KDTree
 
 import lidarverse_jax as lv
+from lidarverse_data.calibration import sensor_of
 from lidarverse_data.geometry import inside_box, look_up
-from lidarverse_data.identify import sensor_of
 from lidarverse_data.poses import transform
 from lidarverse_data.trajectory import path_length_m
 

@@ -7,7 +7,7 @@ import pytest
 
 import lidarverse_jax as lv
 from helpers import ground_and_wall
-from lidarverse_data.geometry import to_points
+from lidarverse_data.geometry import in_range, look_up, to_points
 from lidarverse_data.poses import Sweep, from_euler
 from lidarverse_jax.rendering import solids
 from lidarverse_jax.rendering.layout import BoxSlots, Segments, draw_layout
@@ -35,7 +35,10 @@ def test_map_lines_equal_their_points_sampled_as_specified():
     ends_m = np.random.default_rng(0).uniform([-60, -60, -2], [60, 60, 0], (9, 2, 3)).astype(np.float32)
     points_m = np.concatenate([np.linspace(a, b, int(np.linalg.norm(b - a) / 0.1)) for a, b in ends_m[:8]])
     found = layout(Segments(ends_m, np.arange(9) < 8), one_box([10, 0, 0], valid=False), None)
-    expected = lv.Scan(points_m).range_image(SENSOR)
+    pixel, nearest_m = look_up(SENSOR, points_m), np.full(SENSOR.shape, np.inf)
+    seen = pixel.in_fan & in_range(SENSOR, pixel.range_m)
+    np.minimum.at(nearest_m, (pixel.row[seen], pixel.column[seen]), pixel.range_m[seen])
+    expected = np.nan_to_num(nearest_m, posinf=0)
     assert (np.abs(found - expected) > 1e-3).sum() <= 0.003 * (expected > 0).sum()
 
 

@@ -3,8 +3,10 @@
 import dataclasses
 
 import jax
+import layouts
 import numpy as np
 import pytest
+import yard
 
 import lidarverse_jax as lv
 from helpers import compilations, ground_and_wall, poses_ahead, scan_bytes
@@ -172,3 +174,15 @@ def test_overflow_raises(mini, street):
         simulator = lv.Simulator(mini, **{option: 2})
         with pytest.raises(lv.InputError, match=option):
             simulator.step(simulator.reset(0), lv.Controls(street.poses, street.boxes, street.map))
+
+
+def test_a_sensor_that_faces_and_starts_elsewhere_is_simulated_in_its_own_frame(model, tmp_path, monkeypatch):
+    """As nuScenes has it: y is forward, sweeps start on the left, and points are compensated to their end."""
+    monkeypatch.setattr(layouts, "FRAMES", range(7))
+    drive = dataclasses.replace(lv.read_drive(layouts.nuscenes(tmp_path)), boxes=None, map=None)
+    made = lv.resimulate(model, drive, observed=5, frames="5:7", shift_left_m=0.5)
+    np.testing.assert_allclose((made.poses[0] - drive.poses[5])[:3, 3], 0.5 * yard.vehicle_at(0.25)[:3, 1], atol=1e-9)
+    assert (made.compensated, made.sensor) == (True, drive.sensor)
+    world_m = yard.moved(made.poses[1], made.scan(6).points_m)
+    off_m = yard.off_walls_m(world_m[world_m[:, 2] > yard.ORIGIN_M[2] + 1])  # a sweep covers 0.45 m
+    assert np.quantile(off_m, 0.98) < 0.1 if model.config is None else np.median(off_m) < 0.15

@@ -29,6 +29,6 @@ def test_a_step_lowers_for_a_tpu_pod(stage):
     with jax.sharding.use_abstract_mesh(pod):
         state, batch, key = step_arguments(plan, learner)
         text = learner.jitted_step(state).trace(state, batch, key).lower(lowering_platforms=("tpu",)).as_text()
-    assert "splash" in text
+    assert "all_gather" in text
     assert "callback" not in text
-    assert stage == "tokenizer" or "all_gather" in text
+    assert ("splash" in text) == (stage != "tokenizer")  # whose heads are too small for it
