@@ -1,11 +1,11 @@
-"""Point-to-plane registration. Unlike point-to-point, it is not drawn to lay one scan's rings on another's."""
+"""Registration of one scan on another."""
 
 from collections.abc import Sequence
 
 import numpy as np
 from jaxtyping import Float
 
-from lidarverse_data.poses import Pose, from_euler, transform
+from lidarverse_data.poses import Pose, from_euler, rigid, transform
 
 Points = Float[np.ndarray, "n 3"]
 
@@ -19,7 +19,7 @@ def one_per_voxel(points_m: Points, voxel_m: float) -> Points:
 
 
 def registered(source_m: Points, target_m: Points, guesses: Sequence[Pose], voxel_m: float = 0.4) -> Pose:
-    """`target_from_source`, within about 1.5 m of one of the guesses."""
+    """`target_from_source`, point to plane, within about 1.5 m of one of the guesses."""
     from scipy.spatial import KDTree
 
     source_m, target_m = one_per_voxel(source_m, 2 * voxel_m), one_per_voxel(target_m, voxel_m)
@@ -45,3 +45,23 @@ def registered(source_m: Points, target_m: Points, guesses: Sequence[Pose], voxe
         return float(np.linalg.slogdet(normal.T * weight @ normal)[1]), pose
 
     return max(map(refined, guesses), key=lambda scored: scored[0])[1]
+
+
+def point_to_point(source_m: Points, target_m: Points, guess: Pose, gate_m: float = 2.0, turns: int = 30) -> Pose:
+    """As Open3D does it, for published metrics. It is drawn to lay one scan's rings on the other's."""
+    from scipy.spatial import KDTree
+    from scipy.spatial.transform import Rotation
+
+    tree, pose, before = KDTree(target_m), guess, np.full(2, np.inf)
+    for _ in range(turns):
+        moved_m = transform(pose, source_m.astype(np.float64))
+        gap_m, nearest = tree.query(moved_m, distance_upper_bound=gate_m, workers=-1)
+        if (kept := np.isfinite(gap_m)).sum() < 3:
+            break
+        fit = np.array([kept.mean(), np.sqrt(np.mean(gap_m[kept] ** 2))])
+        if (np.abs(fit - before) < 1e-6).all():
+            break
+        ours_m, theirs_m, before = moved_m[kept], target_m[nearest[kept]].astype(np.float64), fit
+        turn = Rotation.align_vectors(theirs_m - theirs_m.mean(0), ours_m - ours_m.mean(0))[0].as_matrix()
+        pose = rigid(turn, theirs_m.mean(0) - turn @ ours_m.mean(0)) @ pose
+    return pose

@@ -13,6 +13,7 @@ from lidarverse_data.poses import from_euler
 from lidarverse_data.trajectory import Poses, Times, checked_poses, from_quaternions
 
 _NUMBER = re.compile(r"[-+]?((\d+(\.\d*)?|\.\d+)(e[-+]?\d+)?|nan|inf)", re.IGNORECASE | re.ASCII)
+_COMMENT = re.compile(r"#(?!N/A|[A-Z/0]+[!?]).*")  # a spreadsheet's error, such as #DIV/0!, is none
 _POSES = "12 or 16 numbers a line (KITTI), 8 (TUM: time, x, y, z, qx, qy, qz, qw), or columns with such names"
 _COLUMNS = {  # what a header may call them, in lower case and without its marks
     "time": r"(frame)?(t|time|timestamp|stamp|sec|seconds)(s|sec|ms|us|ns)?",
@@ -42,7 +43,7 @@ def read_lines(path: Path, expected: str) -> list[Line]:
     """Words split by spaces, tabs, commas or semicolons. Empty rows are skipped."""
     with reading(path, f"UTF-8 text with {expected}"):
         texts = read_bytes(path).decode("utf-8-sig").splitlines()
-    lines = (Line(n, text, _words(text.partition("#")[0])) for n, text in enumerate(texts, 1))
+    lines = (Line(n, text, _words(_COMMENT.sub("", text))) for n, text in enumerate(texts, 1))
     return [line for line in lines if line.words or "#" in line.text]
 
 
@@ -58,7 +59,7 @@ def _numbers(
     table = []
     for number, text, words in rows:
         if widths == (1,):  # one number needs no separator, so a comma in it is a decimal mark
-            words = [text.partition("#")[0].strip(' \t;,"').replace(",", ".")]
+            words = [_COMMENT.sub("", text).strip(' \t;,"').replace(",", ".")]
         fits = len(words) in widths and (widths == (1,) or len(words) == len(rows[0].words))
         wanted = [words[column] for column in columns] if columns and fits else words
         if not fits or not all(map(_NUMBER.fullmatch, wanted)):
@@ -115,6 +116,8 @@ def read_timed_poses(path: Path) -> tuple[Poses, Times | None]:
     else:
         timed = table.shape[1] % 4
         poses, stamps = table[:, timed:].reshape(len(table), -1, 4), table[:, 0] if timed else None
+    if stamps is not None and not (finite := np.isfinite(stamps)).all():
+        raise InputError(f"The time of pose {np.argmin(finite) + 1} of {path} is not a number. Fix it.")
     if stamps is not None and not (rising := np.diff(stamps) > 0).all():
         raise InputError(f"Pose {np.argmin(rising) + 2} of {path} is no later than the one before. Sort them by time.")
     return checked_poses(poses, path), None if stamps is None else seconds(stamps)

@@ -201,6 +201,8 @@ def test_timed_poses_as_people_save_them(text, tmp_path):
     ("text", "message"),
     [
         ("1 2 3 0 0 0 1", "7 values"),
+        ("#DIV/0!,1,2,3,0,0,0,1\n1,1,2,3,0,0,0,1", "Line 1"),
+        ("nan 1 2 3 0 0 0 1", "not a number"),
         ("x y z yaw\n1 2 3 1", "angles with a unit"),
         ("0 1 2 3 4 5 6 7", "quaternion 1"),
         ("2 1 2 3 0 0 0 1\n1 1 2 3 0 0 0 1", "no later"),
