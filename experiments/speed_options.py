@@ -52,7 +52,9 @@ def main(name: str = "mini") -> None:
         f"{(sampler.frames + 1) // 2} K/V frames": with_types(model.with_options(kv_frames=(sampler.frames + 1) // 2)),
     }
     made_m = {
-        label: np.array([range_images(lv.forecast(variant, street, observed=9, frames="9:21")) for street in streets])
+        label: np.array(
+            [range_images(lv.forecast(variant, street, observed=9, frames="9:21", fuse=False)) for street in streets]
+        )
         for label, variant in settings.items()
     }
     rows = {
@@ -68,7 +70,7 @@ def main(name: str = "mini") -> None:
     def round_trips(dtype: str) -> np.ndarray:
         trip, config = jax.jit(codec.reconstruct, static_argnums=0), with_types(model, dtype).config
         with jax.default_matmul_precision("highest" if dtype == "float32" else "default"):
-            return np.array([trip(config, model.networks["tokenizer"], clip_m[:4]) for clip_m in true_m])
+            return np.array([np.multiply(*trip(config, model.networks["tokenizer"], clip_m[:4])) for clip_m in true_m])
 
     exact_m = round_trips("float32")
     rows |= {f"tokenizer in {dtype}": departure(round_trips(dtype), exact_m) for dtype in ("float16", "bfloat16")}

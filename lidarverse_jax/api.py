@@ -39,7 +39,9 @@ def generate(
     guidance: float | None = None,
 ) -> Drive:
     """A new world along a scene's map, boxes and path. The default scene is the procedural street of `seed`."""
-    return tasks.generation(model.with_options(steps=steps, guidance=guidance), scene, frames, seed, sensor).run()
+    return tasks.generation(
+        model.with_options(steps=steps, guidance=guidance), scene, frames, tasks.Options(seed, sensor)
+    ).run()
 
 
 def forecast(
@@ -53,13 +55,14 @@ def forecast(
     sensor: Sensor | str | None = None,
     steps: int | None = None,
     guidance: float | None = None,
+    fuse: bool = True,
 ) -> Drive:
     """The scans that follow the observed ones, at the drive's poses or at given ones.
 
-    It reads no other scan and no future box.
+    It reads no other scan and no future box. With `fuse`, rays that the observed scans cover keep the measurement.
     """
     model = model.with_options(steps=steps, guidance=guidance)
-    return tasks.forecasting(model, drive, observed, frames, poses, seed, sensor).run()
+    return tasks.forecasting(model, drive, observed, frames, poses, tasks.Options(seed, sensor, fuse)).run()
 
 
 def resimulate(
@@ -74,10 +77,13 @@ def resimulate(
     sensor: Sensor | str | None = None,
     steps: int | None = None,
     guidance: float | None = None,
+    fuse: bool = True,
 ) -> Drive:
     """The recorded scene from another path or sensor. It uses the boxes, and reads no scan but the observed ones."""
     model = model.with_options(steps=steps, guidance=guidance)
-    return tasks.resimulation(model, drive, observed, frames, poses, shift_left_m, seed, sensor).run()
+    return tasks.resimulation(
+        model, drive, observed, frames, poses, shift_left_m, tasks.Options(seed, sensor, fuse)
+    ).run()
 
 
 def write_drive(

@@ -3,8 +3,11 @@
 import contextlib
 import shutil
 import tempfile
+import uuid
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+
+from etils import epath
 
 from lidarverse_data.errors import InputError
 
@@ -43,3 +46,10 @@ def replacing(folder: Path, patterns: Sequence[str]) -> Iterator[Path]:
         shutil.rmtree(scratch)
         if created and not contents(folder):
             folder.rmdir()
+
+
+def write_whole(path: epath.Path, data: bytes) -> None:
+    """The file appears whole or not at all, even if others write it too."""
+    partial = path.with_name(f".partial-{uuid.uuid4().hex}")
+    partial.write_bytes(data)
+    partial.replace(path)

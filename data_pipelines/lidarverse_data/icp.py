@@ -18,8 +18,14 @@ def one_per_voxel(points_m: Points, voxel_m: float) -> Points:
     return points_m[np.unique(cell @ [1, 2**21, 2**42], return_index=True)[1]].astype(np.float64)
 
 
-def registered(source_m: Points, target_m: Points, guesses: Sequence[Pose], voxel_m: float = 0.4) -> Pose:
-    """`target_from_source`, point to plane, within about 1.5 m of one of the guesses."""
+def registered(
+    source_m: Points,
+    target_m: Points,
+    guesses: Sequence[Pose],
+    voxel_m: float = 0.4,
+    gates_m: Sequence[float] = _GATES_M,
+) -> Pose:
+    """`target_from_source`, point to plane, within about the first gate of one of the guesses."""
     from scipy.spatial import KDTree
 
     source_m, target_m = one_per_voxel(source_m, 2 * voxel_m), one_per_voxel(target_m, voxel_m)
@@ -32,7 +38,7 @@ def registered(source_m: Points, target_m: Points, guesses: Sequence[Pose], voxe
     is_flat = (spread[:, 0] < 0.1 * spread[:, 1]) & (spread[:, 1] > 0.05 * spread[:, 2])  # a lone ring is a line
 
     def refined(pose: Pose) -> tuple[float, Pose]:
-        for gate_m in _GATES_M:
+        for gate_m in gates_m:
             moved_m = transform(pose, source_m)
             gap_m, nearest = tree.query(moved_m)
             kept = (gap_m < gate_m + voxel_m) & is_flat[nearest]

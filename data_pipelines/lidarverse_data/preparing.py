@@ -13,8 +13,9 @@ from typing import Any, NamedTuple
 from etils import epath
 
 from lidarverse_data.errors import InputError, optional, reading
+from lidarverse_data.folders import write_whole
 from lidarverse_data.readers.files import Source
-from lidarverse_data.records import Job, features, write_shard, write_whole
+from lidarverse_data.records import Job, features, write_shard
 from lidarverse_data.training_set import FORMAT_VERSION, INDEX, offline_tfds
 
 Splits = Mapping[str, Sequence[Source]]
@@ -158,7 +159,7 @@ def prepare(
 
     def runs(job: Job) -> list[dict[str, Any]]:
         return [
-            {"drive": job.source.name, "sensor": sensors[sensor_of[job]], "scans": n} for n in receipts[job]["runs"]
+            {"drive": job.source.label, "sensor": sensors[sensor_of[job]], "scans": n} for n in receipts[job]["runs"]
         ]
 
     index = {

@@ -18,6 +18,7 @@ from lidarverse_data.calibration import calibrated, sensor_of
 from lidarverse_data.compensation import as_measured
 from lidarverse_data.drive import Drive
 from lidarverse_data.errors import InputError
+from lidarverse_data.folders import write_whole
 from lidarverse_data.odometry import with_estimated_poses
 from lidarverse_data.poses import Pose, from_euler, invert, part_of
 from lidarverse_data.readers import open_drive
@@ -64,12 +65,6 @@ def features() -> Any:
             "map_m": exact(None, 2, 3),
         }
     )
-
-
-def write_whole(path: epath.Path, data: bytes) -> None:
-    partial = path.with_name(f".partial-{uuid.uuid4().hex}")
-    partial.write_bytes(data)
-    partial.replace(path)
 
 
 def _forgiving(drive: Drive, left_out: dict[int, str]) -> Drive:

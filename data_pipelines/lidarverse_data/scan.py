@@ -92,3 +92,15 @@ class Scan:
         row, column, time_s = (table.take(pixel) for table in _pixel_tables(sensor))
         points_m = to_points(sensor, range_m).reshape(-1, 3).take(pixel, axis=0).astype(np.float32, copy=False)
         return cls(points_m, None, row, column, time_s, np.full(len(pixel), measured))
+
+
+def nearest_pixels(among: Bool[np.ndarray, "h w"]) -> tuple[np.ndarray, np.ndarray]:
+    """For each pixel, the row and column of the nearest among some. Columns wrap."""
+    from scipy import ndimage
+
+    columns, margin = among.shape[1], among.shape[1] // 2
+    empty = ~np.pad(among, ((0, 0), (margin, margin)), "wrap")
+    row, column = ndimage.distance_transform_edt(empty, return_distances=False, return_indices=True)[
+        ..., margin:-margin
+    ]
+    return row, (column - margin) % columns

@@ -5,7 +5,7 @@ import sys
 import typer
 
 from lidarverse_data.errors import InputError
-from lidarverse_jax.cli import bench, drives, models, simulate, training
+from lidarverse_jax.cli import bench, drives, evaluation, models, simulate, training
 
 app = typer.Typer(
     help="Generate, forecast and resimulate LiDAR scans with the LidarVerse world model.",
@@ -23,6 +23,7 @@ for verb in (
     drives.convert,
     training.prepare,
     training.train,
+    evaluation.evaluate,
 ):
     app.command()(verb)
 app.command("import")(models.import_)

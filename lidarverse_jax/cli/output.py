@@ -33,15 +33,17 @@ def waiting(label: str) -> Iterator[None]:
         yield
 
 
-def table(title: str, rows: Mapping[str, Mapping[str, Any]]) -> None:
+def table(title: str, rows: Mapping[str, Mapping[str, Any]], across: int = 2) -> None:
     """Results stand side by side, a few at a time, since there are more figures than a line holds."""
-    console, names = Console(), list(rows)
+    console, names = Console(width=None if sys.stdout.isatty() else 160), list(rows)
     console.print(Text(title))
-    for group in (names[first : first + 2] for first in range(0, len(names), 2)):
-        shown = Table("", *(Column(name, overflow="fold") for name in group), box=None, padding=(0, 2, 0, 0))
+    for group in (names[first : first + across] for first in range(0, len(names), across)):
+        shown = Table(
+            Column(no_wrap=True), *(Column(name, overflow="fold") for name in group), box=None, padding=(0, 2, 0, 0)
+        )
         for figure in dict.fromkeys(figure for name in group for figure in rows[name]):
             values = (rows[name].get(figure, "") for name in group)
-            shown.add_row(figure, *(Text(f"{v:.4g}" if isinstance(v, float) else str(v)) for v in values))
+            shown.add_row(Text(figure), *(Text(f"{v:.4g}" if isinstance(v, float) else str(v)) for v in values))
         console.print("", shown)
 
 

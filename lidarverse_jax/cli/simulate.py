@@ -34,11 +34,11 @@ def generate(
     overwrite: options.Overwrite = False,
 ) -> None:
     """Make a new world along a scene's map, boxes and path."""
-    from lidarverse_jax.simulation.tasks import generation
+    from lidarverse_jax.simulation.tasks import Options, generation
 
     given = lv.read_drive(scene, drive, topic) if scene else None
     loaded = _load(model, steps=steps, guidance=guidance, kv_frames=kv_frames, precision=precision)
-    rollout = generation(loaded, given, frames, seed, sensor)
+    rollout = generation(loaded, given, frames, Options(seed, sensor, not no_fuse))
     output.write(rollout.plan, rollout.scans(), out, cloud_format, overwrite)
 
 
@@ -62,11 +62,11 @@ def forecast(
     overwrite: options.Overwrite = False,
 ) -> None:
     """Make the scans that follow the observed ones."""
-    from lidarverse_jax.simulation.tasks import forecasting
+    from lidarverse_jax.simulation.tasks import Options, forecasting
 
     log, route = lv.read_drive(path, drive, topic), lv.read_poses(poses) if poses else None
     loaded = _load(model, steps=steps, guidance=guidance, kv_frames=kv_frames, precision=precision)
-    rollout = forecasting(loaded, log, observed, frames, route, seed, sensor)
+    rollout = forecasting(loaded, log, observed, frames, route, Options(seed, sensor, not no_fuse))
     output.write(rollout.plan, rollout.scans(), out, cloud_format, overwrite)
 
 
@@ -91,11 +91,11 @@ def resimulate(
     overwrite: options.Overwrite = False,
 ) -> None:
     """Scan the recorded scene from another path or with another sensor."""
-    from lidarverse_jax.simulation.tasks import resimulation
+    from lidarverse_jax.simulation.tasks import Options, resimulation
 
     log, route = lv.read_drive(path, drive, topic), lv.read_poses(poses) if poses else None
     loaded = _load(model, steps=steps, guidance=guidance, kv_frames=kv_frames, precision=precision)
-    rollout = resimulation(loaded, log, observed, frames, route, shift_left, seed, sensor)
+    rollout = resimulation(loaded, log, observed, frames, route, shift_left, Options(seed, sensor, not no_fuse))
     output.write(rollout.plan, rollout.scans(), out, cloud_format, overwrite)
 
 
@@ -106,9 +106,9 @@ def demo(out: options.Out = Path("demo"), seed: options.Seed = 0, overwrite: opt
 
     model, street = _load("mini"), lv.procedural_drive(_DEMO_STREET, 41)
     rollouts = {
-        "generate": tasks.generation(model, street, "0:41", seed, None),
-        "forecast": tasks.forecasting(model, street, "0:9", "9:29", None, seed, None),
-        "resimulate": tasks.resimulation(model, street, "0,4,9,14,19", "0:20", None, 1.5, seed, None),
+        "generate": tasks.generation(model, street, "0:41", tasks.Options(seed)),
+        "forecast": tasks.forecasting(model, street, "0:9", "9:29", None, tasks.Options(seed)),
+        "resimulate": tasks.resimulation(model, street, "0,4,9,14,19", "0:20", None, 1.5, tasks.Options(seed)),
     }
     if not overwrite:
         for name, rollout in rollouts.items():

@@ -26,6 +26,7 @@ from lidarverse_jax.rendering.points import Canvas, RangeImages, blank, draw_poi
 class CacheConfig:
     """The defaults are those of the released four-step model."""
 
+    enabled: bool = True  # else the networks are given no geometry
     voxel_m: float = 0.10
     radius_m: float = 100.0
     min_observations: int = 2

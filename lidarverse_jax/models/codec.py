@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from lidarverse_data.geometry import in_range
 from lidarverse_jax.memory.ring import Ring
@@ -86,12 +86,12 @@ def empty_streams(config: ModelConfig, tokenizer: Variables, images: int) -> tup
 
 def reconstruct(
     config: ModelConfig, tokenizer: Variables, range_m: Float[Array, "t rows columns"], window: int = 21
-) -> Float[Array, "t rows columns"]:
-    """Through the tokenizer and back as it was trained: independent windows, each with its first scan repeated."""
+) -> tuple[Float[Array, "t rows columns"], Bool[Array, "t rows columns"]]:
+    """Ranges, and which return. As in training, windows are independent, and each has its first scan repeated."""
     windows = []
     for start in range(0, len(range_m), window):
         clip = jnp.concatenate([range_m[start : start + 1], range_m[start : start + window]])
         pixels: Any = Tokenizer(config.tokenizer).apply(tokenizer, to_pixels(config, clip[None]))
-        x, logit = pixels[0, 1:, ..., 0], pixels[0, 1:, ..., 1]
-        windows.append(jnp.where(logit >= 0, to_metres(config, jnp.clip(x, -1, 1)), 0))
-    return jnp.concatenate(windows)
+        windows.append(pixels[0, 1:])
+    pixels = jnp.concatenate(windows)
+    return to_metres(config, jnp.clip(pixels[..., 0], -1, 1)), pixels[..., 1] >= 0

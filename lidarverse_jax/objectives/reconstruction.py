@@ -62,7 +62,7 @@ class Reconstruction:
             return jnp.stack(list(terms.values())).sum(), terms
 
         def validate(networks: Networks, range_m: Clips, key: Array) -> Sample:
-            made_m = codec.reconstruct(config, networks["tokenizer"], range_m[0])
+            made_m = jnp.multiply(*codec.reconstruct(config, networks["tokenizer"], range_m[0]))
             return Sample(made_m, range_m[0], {"loss": loss(networks, range_m, key)[0]})
 
         def moments(networks: Networks, range_m: Clips) -> Array:

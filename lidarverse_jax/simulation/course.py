@@ -120,6 +120,8 @@ class Planner:
         blank, valid = np.zeros(self.config.latent_shape, np.float32), np.arange(len(full)) < len(frames)
         known = valid & [frame.latents is not None for frame in full]
         origin_m, move_m = self.follow(course.origin_m, frames[0])
+        # A bidirectional model has no geometry but frozen geometry.
+        has_geometry = self.config.cache.enabled and (self.causal or course.frozen)
         block = Block._make(
             (
                 move_m,
@@ -130,7 +132,7 @@ class Planner:
                 known,
                 np.array([blank if frame.latents is None else frame.latents for frame in full]),
                 np.bool_(use_layout),
-                np.bool_(self.causal or course.frozen),  # a bidirectional model has no geometry but frozen geometry
+                np.bool_(has_geometry),
                 np.bool_(not course.frozen),
             )
         )

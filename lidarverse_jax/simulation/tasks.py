@@ -2,6 +2,7 @@
 
 import bisect
 import dataclasses
+import functools
 import itertools
 import zlib
 from collections.abc import Callable, Iterator
@@ -23,10 +24,10 @@ from lidarverse_data.sensor import Sensor, load_sensor
 from lidarverse_data.trajectory import Poses
 from lidarverse_jax.memory.hash_table import power_of_two
 from lidarverse_jax.models.visibility import BLOCK_FRAMES
+from lidarverse_jax.raycasting.fusion import fused
+from lidarverse_jax.raycasting.raycast import Raycaster
 from lidarverse_jax.rendering.resample import resample
 from lidarverse_jax.simulation.course import Controls
-from lidarverse_jax.simulation.frames import frames_of
-from lidarverse_jax.simulation.raycast import raycast
 from lidarverse_jax.simulation.simulator import MAX_CACHE_VOXELS, Simulator
 from lidarverse_jax.streets.drives import procedural_drive
 from lidarverse_jax.weights.package import Model
@@ -38,10 +39,22 @@ class Rollout(NamedTuple):
     """A simulation that has not run yet."""
 
     plan: Drive  # all of the result but its scans
-    scans: Callable[[], Iterator[Scan]]
+    generated: Callable[[], Iterator[Scan]] | None  # by the model alone, as a sensor would measure them
+    caster: Callable[[], Raycaster] | None  # of the observed scans, if they are to be fused
+
+    def scans(self) -> Iterator[Scan]:
+        made = self.generated() if self.generated else None
+        made = fused(self.caster(), made) if self.caster else made
+        return (as_recorded(self.plan, scan, position) for position, scan in enumerate(made or ()))
 
     def run(self) -> Drive:
         return dataclasses.replace(self.plan, scan=dict(zip(self.plan.frames, self.scans(), strict=True)).__getitem__)
+
+
+class Options(NamedTuple):
+    seed: int = 0
+    sensor: Sensor | str | None = None  # of the output, if not the drive's own
+    fuse: bool = True  # rays that the observed scans cover keep the measurement
 
 
 class _Evidence(NamedTuple):
@@ -71,6 +84,7 @@ def _understood(
     """The drive with its poses and its sensor known, and given poses for that sensor. It reads only the named scans."""
     posed = with_estimated_poses(drive, path_from)
     known = calibrated(posed, observed, None if sensor is None else load_sensor(sensor))
+    known = dataclasses.replace(known, times_s=known.clock_s())  # so that its parts share a clock
     if poses is None or known.poses is posed.poses:
         return known, poses
     return known, trajectory.checked_poses(poses, "the given poses") @ invert(posed.path()[0][0]) @ known.path()[0][0]
@@ -153,17 +167,13 @@ def _model_scans(model: Model, route: Drive, evidence: _Evidence, sensor: Sensor
 
 
 def _rollout(
-    model: Model,
-    route: Drive,
-    wanted: tuple[int, ...],
-    evidence: _Evidence,
-    sensor: Sensor | str | None,
-    seed: int,
-    record: dict[str, Any],
+    model: Model, route: Drive, wanted: tuple[int, ...], evidence: _Evidence, options: Options, record: dict[str, Any]
 ) -> Rollout:
+    seed, named = options.seed, None if options.sensor is None else load_sensor(options.sensor)
     if not 0 <= seed < 2**32:
         raise InputError(f"Got seed {seed}; expected 0 to {2**32 - 1}.")
-    named = None if sensor is None else load_sensor(sensor)
+    if model.config is None and not evidence.sources:
+        raise InputError("raycast needs observed scans, so it cannot generate. Use a model such as mini.")
     own = route.sensor or (model.config.sensor if model.config else load_sensor("mini32"))
     output = named.mounted_like(own) if named else own
     sources, prefix = (part and as_measured(part) for part in evidence[:2])
@@ -171,20 +181,11 @@ def _rollout(
     output = dataclasses.replace(output, rate_hz=own.rate_hz) if route.compensated else output
     plan = dataclasses.replace(route.select(wanted), sensor=output, has_scans=True)
 
-    def measured() -> Iterator[Scan]:
-        if model.config is not None:
-            made = _model_scans(model, route, _Evidence(sources, prefix, evidence.frozen), output, seed)
-            kept = set(wanted)
-            return (scan for frame, scan in zip(route.frames, made, strict=True) if frame in kept)
-        if not sources:
-            raise InputError("raycast needs observed scans, so it cannot generate. Use a model such as mini.")
-        # With no boxes ahead, moving objects stay where they were last seen.
-        boxes = plan.boxes or (sources.boxes and sources.boxes[-1:] * len(plan))
-        return raycast(sources, own, frames_of(plan.sweeps(), boxes), output)
+    def generated() -> Iterator[Scan]:
+        made, kept = _model_scans(model, route, _Evidence(sources, prefix, evidence.frozen), output, seed), set(wanted)
+        return (scan for frame, scan in zip(route.frames, made, strict=True) if frame in kept)
 
-    def scans() -> Iterator[Scan]:
-        return (as_recorded(plan, scan, position) for position, scan in enumerate(measured()))
-
+    caster = functools.partial(Raycaster, sources, plan) if sources and (options.fuse or not model.config) else None
     grid = model.config.sensor.mounted_like(output) if model.config else output
     record = record | {
         "model": model.name,
@@ -196,21 +197,26 @@ def _rollout(
         "path_crc32": zlib.crc32(route.path()[0].tobytes()),
         "sensor": output.name,
         "resampled_from": None if grid == output else f"{grid.name} ({grid.rows}x{grid.columns})",
+        "fused": bool(model.config and caster),
         "sampler": model.config and dataclasses.asdict(model.config.sampler),
         "precision": model.config and model.precision,
     }
-    return Rollout(dataclasses.replace(plan, scan=_not_made, format="lidarverse", run=record), scans)
+    return Rollout(
+        dataclasses.replace(plan, scan=_not_made, format="lidarverse", run=record),
+        generated if model.config else None,
+        caster,
+    )
 
 
-def generation(model: Model, scene: Drive | None, frames: Selection, seed: int, sensor: Sensor | str | None) -> Rollout:
+def generation(model: Model, scene: Drive | None, frames: Selection, options: Options = Options()) -> Rollout:
     wanted = frame_numbers(frames)
     if scene is None:
         scene = procedural_drive(
-            seed, range(wanted[0], wanted[-1] + 1), model.config.sensor if model.config else "mini32"
+            options.seed, range(wanted[0], wanted[-1] + 1), model.config.sensor if model.config else "mini32"
         )
-    scene, _ = _understood(scene, wanted, _spanned(scene, wanted), None, sensor)
+    scene, _ = _understood(scene, wanted, _spanned(scene, wanted), None, options.sensor)
     route = _with_moving_tracks(_route(scene, wanted, None, wanted[0]))
-    return _rollout(model, route, wanted, _Evidence(), sensor, seed, {"task": "generate"})
+    return _rollout(model, route, wanted, _Evidence(), options, {"task": "generate"})
 
 
 def forecasting(
@@ -218,12 +224,11 @@ def forecasting(
     drive: Drive,
     observed: Selection,
     frames: Selection,
-    poses: Poses | None,
-    seed: int,
-    sensor: Sensor | str | None,
+    poses: Poses | None = None,
+    options: Options = Options(),
 ) -> Rollout:
     observed, wanted = frame_numbers(observed), frame_numbers(frames)
-    drive, poses = _understood(drive, observed, observed, poses, sensor)
+    drive, poses = _understood(drive, observed, observed, poses, options.sensor)
     sources = _with_moving_tracks(drive.select(observed))
     start = sources.frames[-1] + 1
     if wanted[0] < start:
@@ -233,7 +238,7 @@ def forecasting(
         )
     route = _route(dataclasses.replace(drive, boxes=None), wanted, poses, start)
     evidence = _Evidence(sources, sources.select(_last_run(drive, sources, start)))
-    return _rollout(model, route, wanted, evidence, sensor, seed, {"task": "forecast"})
+    return _rollout(model, route, wanted, evidence, options, {"task": "forecast"})
 
 
 def resimulation(
@@ -241,15 +246,16 @@ def resimulation(
     drive: Drive,
     observed: Selection,
     frames: Selection,
-    poses: Poses | None,
-    shift_left_m: float,
-    seed: int,
-    sensor: Sensor | str | None,
+    poses: Poses | None = None,
+    shift_left_m: float = 0.0,
+    options: Options = Options(),
 ) -> Rollout:
     if not abs(shift_left_m) <= MAX_SHIFT_M:
         raise InputError(f"Got a shift of {shift_left_m} m; expected at most {MAX_SHIFT_M:g} m to either side.")
     observed, wanted = frame_numbers(observed), frame_numbers(frames)
-    drive, poses = _understood(_with_moving_tracks(drive), observed, _spanned(drive, observed, wanted), poses, sensor)
+    drive, poses = _understood(
+        _with_moving_tracks(drive), observed, _spanned(drive, observed, wanted), poses, options.sensor
+    )
     sources, route = drive.select(observed), _route(drive, wanted, poses, wanted[0])
     forward_rad = np.deg2rad(sensor_of(drive).forward_deg)
     shift = from_euler(shift_left_m * np.array([-np.sin(forward_rad), np.cos(forward_rad), 0]), 0.0)
@@ -265,5 +271,5 @@ def resimulation(
     prefix += itertools.takewhile(lambda frame: frame in seen and frame in unmoved, route.frames)
     evidence = _Evidence(sources, sources.select(prefix) if prefix else None, frozen=True)
     return _rollout(
-        model, route, wanted, evidence, sensor, seed, {"task": "resimulate", "shift_left_m": float(shift_left_m)}
+        model, route, wanted, evidence, options, {"task": "resimulate", "shift_left_m": float(shift_left_m)}
     )

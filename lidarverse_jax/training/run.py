@@ -41,7 +41,9 @@ def _first_tensors(recipe: Recipe, plan: Plan) -> Mapping[str, package.Tensor]:
     return tensors | (starting.cosmos_tensors(plan.config, recipe.cosmos) if recipe.cosmos else {})
 
 
-def _write_result(folder: epath.Path, plan: Plan, learner: Learner, state: TrainState, fresh: batches.Batches) -> None:
+def _write_result(
+    folder: epath.Path, plan: Plan, learner: Learner, state: TrainState, fresh: batches.Batches, trained_on: list[str]
+) -> None:
     networks = learner.result(state)
 
     def survey(function: Callable[..., Any]) -> Any:
@@ -54,7 +56,7 @@ def _write_result(folder: epath.Path, plan: Plan, learner: Learner, state: Train
     # An array at a time, so that no device ever holds the whole.
     whole = jax.tree.map(lambda x: sharding.to_host(learner.mesh, x) if isinstance(x, jax.Array) else x, kept)
     if hosts.is_first():
-        package.write_package(folder, plan.result, package.tensors_of(whole))
+        package.write_package(folder, plan.result, package.tensors_of(whole), trained_on)
     hosts.wait_for_all("package written")
 
 
@@ -110,7 +112,9 @@ def _run_stage(
             )
         finally:
             checkpoints.wait()
-    _write_result(root / "models" / plan.name, plan, learner, state, fresh)
+    drives = [run["drive"] for one, _ in data for run in one.splits["train"]]
+    drives += open_model(recipe.start).trained_on if recipe.start else ()
+    _write_result(root / "models" / plan.name, plan, learner, state, fresh, drives)
 
 
 def train(

@@ -27,11 +27,12 @@ _PIXELS_PER_M = 9.0
 _HEIGHTS_M = (-2.4, 1.6)
 _FOOTPRINT = np.array([(1, 1, 0), (1, -1, 0), (-1, -1, 0), (-1, 1, 0), (1, 1, 0)]) / 2
 
-# Pictures are drawn straight into a GIF's palette: four fixed colours, then the colour map.
+# Pictures are drawn straight into a GIF's palette: four fixed colours, the colour map, and the same paler.
 _BACKGROUND, _MAP, _BOX, _TEXT = range(4)
 _FIXED = [(14, 16, 22), (84, 90, 104), (200, 200, 200), (255, 255, 255)]
-_SHADES = 256 - len(_FIXED)
-_PALETTE = np.concatenate([_FIXED, 255 * matplotlib.colormaps["turbo"](np.linspace(0.08, 1, _SHADES))[:, :3]])
+_SHADES = (256 - len(_FIXED)) // 2
+_COLOURS = 255 * matplotlib.colormaps["turbo"](np.linspace(0.08, 1, _SHADES))[:, :3]
+_PALETTE = np.concatenate([_FIXED, _COLOURS, 0.3 * _COLOURS + 0.7 * 235])
 
 
 def _shade(share: Float[np.ndarray, "*shape"]) -> UInt8[np.ndarray, "*shape"]:
@@ -44,9 +45,11 @@ def _on_screen(sensor: Sensor, point_m: Float[np.ndarray, "*n 3"]) -> Float[np.n
     return np.array([_WIDTH, _TOP_VIEW]) / 2 + _PIXELS_PER_M * point_m[..., :2] @ [[cosine, sine], [sine, -cosine]]
 
 
-def range_picture(range_m: Float[np.ndarray, "h w"], sensor: Sensor, size: tuple[int, int]) -> Image.Image:
+def range_picture(
+    range_m: Float[np.ndarray, "h w"], sensor: Sensor, size: tuple[int, int], paler: np.ndarray | int = 0
+) -> Image.Image:
     share = np.log(np.maximum(range_m / sensor.min_range_m, 1)) / np.log(sensor.max_range_m / sensor.min_range_m)
-    picture = Image.fromarray(np.where(range_m > 0, _shade(share), np.uint8(_BACKGROUND)))
+    picture = Image.fromarray(np.where(range_m > 0, _shade(share) + paler, np.uint8(_BACKGROUND)))
     picture.putpalette(_PALETTE.astype(np.uint8).tobytes())
     return picture.resize(size, Image.Resampling.NEAREST)
 
@@ -67,18 +70,23 @@ def _picture(frame: Drive, scan: Scan, sensor: Sensor, segments_m: Float[np.ndar
                 pen.line(outline.ravel().tolist(), _BOX)
 
     top = np.array(picture)
-    points_m = scan.points_m[np.argsort(scan.points_m[:, 2])]  # the highest point is drawn last
+    is_mixed = scan.measured is not None and (frame.run.get("fused") or 0 < scan.measured.sum() < len(scan))
+    paler = np.uint8(_SHADES) * ~scan.measured if is_mixed else np.zeros(len(scan), np.uint8)  # type: ignore[operator]
+    order = np.argsort(scan.points_m[:, 2])  # the highest point is drawn last
+    points_m = scan.points_m[order]
     at = _on_screen(sensor, points_m)
     shown = ((at >= 0) & (at < np.array(picture.size) - 1)).all(axis=1)
     (x, y), shade = at[shown].astype(int).T, _shade(np.interp(points_m[shown, 2], _HEIGHTS_M, (0, 1)))
     dot = 2 if sensor.rows * sensor.columns < 30_000 else 1
     for down, across in np.ndindex(dot, dot):
-        top[y + down, x + across] = shade
+        top[y + down, x + across] = shade + paler[order][shown]
 
-    strip = range_picture(scan.range_image(sensor), sensor, (_WIDTH, _RANGE_VIEW))
+    range_m, winner = scan.winners(sensor)
+    strip = range_picture(range_m, sensor, (_WIDTH, _RANGE_VIEW), np.append(paler, np.uint8(0))[winner])
     picture = Image.fromarray(np.concatenate([top, strip]))
     picture.putpalette(_PALETTE.astype(np.uint8).tobytes())
     caption = [frame.run.get("task"), f"frame {frame.frames[0]}", f"{len(scan)} points"]
+    caption += [f"{np.mean(paler > 0):.0%} generated (pale)"] if is_mixed and len(scan) else []
     ImageDraw.Draw(picture).text((10, 8), "   ".join(filter(None, caption)), _TEXT, font_size=15)
     return picture
 

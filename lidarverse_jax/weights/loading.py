@@ -57,10 +57,10 @@ def load(source: Source = "mini") -> Model:
     """
     if source == "raycast":
         return Model("raycast", None, {})
-    config, tensors, fingerprint = open_model(source)
+    config, tensors, fingerprint, trained_on = open_model(source)
     with reading(source, "an architecture that can be built"):
         shapes = network_shapes(config)
-    return Model(str(source), config, package.assemble(shapes, tensors, source), fingerprint)
+    return Model(str(source), config, package.assemble(shapes, tensors, source), fingerprint, trained_on=trained_on)
 
 
 def import_model(source: Source, out: Source, *, overwrite: bool = False) -> None:

@@ -6,7 +6,7 @@ import hashlib
 import json
 import math
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -36,6 +36,7 @@ class Model:
     networks: Networks = dataclasses.field(repr=False)
     fingerprint: str | None = None
     precision: Precision = "default"
+    trained_on: tuple[str, ...] = ()  # recorded drives, as FORMAT/NAME
 
     def with_options(
         self,
@@ -73,6 +74,7 @@ class Opened(NamedTuple):
     config: ModelConfig
     tensors: Mapping[str, Tensor]
     fingerprint: str
+    trained_on: tuple[str, ...] = ()
 
 
 def in_bucket(path: epath.PathLike) -> bool:
@@ -136,7 +138,9 @@ def fingerprint(folder: epath.PathLike) -> str:
     return hashlib.sha256((epath.Path(folder) / "config.json").read_bytes()).hexdigest()[:16]
 
 
-def write_package(folder: epath.PathLike, config: ModelConfig, tensors: Mapping[str, Tensor]) -> None:
+def write_package(
+    folder: epath.PathLike, config: ModelConfig, tensors: Mapping[str, Tensor], trained_on: Sequence[str] = ()
+) -> None:
     """`config.json` is written last, so a folder that has it is complete."""
     root, hashes = epath.Path(folder), {}
     root.mkdir(parents=True, exist_ok=True)
@@ -153,6 +157,7 @@ def write_package(folder: epath.PathLike, config: ModelConfig, tensors: Mapping[
         (root / (file := f"weights-{number:05d}.safetensors")).write_bytes(data)
         hashes[file] = hashlib.sha256(data).hexdigest()
     description = {"format_version": FORMAT_VERSION, "model": settings.to_json(config), "sha256": hashes}
+    description |= {"trained_on": sorted(set(trained_on))}
     (root / "config.json.partial").write_text(json.dumps(description, indent=1) + "\n")
     (root / "config.json.partial").replace(root / "config.json")
 
@@ -180,7 +185,7 @@ def open_package(folder: epath.PathLike) -> Opened:
         shard = _mapped(root / file, expected)
         for key in shard.offset_keys():
             tensors[key] = Tensor(tuple(shard.get_slice(key).get_shape()), functools.partial(shard.get_tensor, key))
-    return Opened(config, tensors, fingerprint(root))
+    return Opened(config, tensors, fingerprint(root), tuple(description.get("trained_on", ())))
 
 
 def parameter_count(variables: Any) -> int:

@@ -122,6 +122,6 @@ def test_kitti_output_depends_on_the_observed_scans_alone(lidarverse, kitti, tmp
     assert files_in(tmp_path / "a/scans") == files_in(tmp_path / "b/scans")
     made = lv.read_drive(tmp_path / "a")
     assert (made.frames, made.sensor.name) == (tuple(frames), "kitti_hdl64e")
-    assert all(len(scan) > 35_000 and set(scan.measured) == {model == "raycast"} for scan in made.scans())
+    assert all(len(scan) > 35_000 and scan.measured.mean() > 0.7 for scan in made.scans())
     if task[0] == "forecast":
         assert range_error(range_images(made), range_images(lv.read_drive(kitti).select(frames)))["l1_m"] < 2

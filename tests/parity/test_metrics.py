@@ -16,7 +16,11 @@ def returns(scans_m):
 def set_metrics(given):
     sets = returns(given["set_real"]), returns(given["set_gen"])
     real, made = ([birds_eye.histogram(points_m) for points_m in own] for own in sets)
-    yield from {"r2dm_hist_real": real, "r2dm_hist_gen": made, "lidargen_mmd": birds_eye.mmd(real, made, "spectral")}.items()
+    yield from {
+        "r2dm_hist_real": real,
+        "r2dm_hist_gen": made,
+        "lidargen_mmd": birds_eye.mmd(real, made, "spectral"),
+    }.items()
     yield from dict.fromkeys(("r2dm_jsd", "lidargen_jsd"), birds_eye.jsd(real, made)).items()
     yield from dict.fromkeys(("r2dm_mmd", "r2dm_mmd_f64"), birds_eye.mmd(real, made)).items()
     ungated = ([[birds_eye.histogram(points_m, (0, np.inf))] for points_m in own] for own in sets)
@@ -35,7 +39,9 @@ def pair_metrics(given):
     yield from {"lidar4d_cd": gaps.chamfer_m2("sum"), "lidar4d_fscore": gaps.f_score()}.items()
     for name, channel, peak in ("depth", "range", images.PEAK_RANGE_M), ("intensity", "intensity", 1):
         names = f"lidar4d_{name}_rmse", f"lidarrt_{name}_mae", f"lidar4d_{name}_medae", f"lidar4d_{name}_psnr"
-        yield from zip(names, images.pixel_errors(given[f"img_pred_{channel}"], given[f"img_gt_{channel}"], peak), strict=True)
+        yield from zip(
+            names, images.pixel_errors(given[f"img_pred_{channel}"], given[f"img_gt_{channel}"], peak), strict=True
+        )
     for name, variant in ("lidar4d", "lidar4d"), ("lidarrt", "lidar_rt"):
         errors = images.drop_errors(given["img_pred_return_prob"], given["img_gt_range"] > 0, variant)
         yield from zip((f"{name}_drop_{figure}" for figure in ("rmse", "acc", "f1")), errors, strict=True)
@@ -60,7 +66,9 @@ def sequence_metrics(given):
 
 def test_every_value_matches():
     stored = parity_files.vectors("metrics")
-    given, expected = ({k.removeprefix(part): v for k, v in stored.items() if k.startswith(part)} for part in ("in_", "out_"))
+    given, expected = (
+        {k.removeprefix(part): v for k, v in stored.items() if k.startswith(part)} for part in ("in_", "out_")
+    )
     found = dict(itertools.chain(set_metrics(given), pair_metrics(given), sequence_metrics(given)))
     assert found.keys() == expected.keys()
     for name, value in expected.items():

@@ -130,6 +130,7 @@ def test_streaming(model, padded):
 
 def test_windowed_reconstruction(model):
     found = jax.jit(codec.reconstruct, static_argnums=(0, 3))(*model, IO["range_m"][0], int(IO["windowed_frames"]))
+    found = np.multiply(*found)
     mostly_close(found, IO["windowed_range_m"], 0.05)
 
 

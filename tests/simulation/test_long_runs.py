@@ -43,7 +43,7 @@ def test_a_drive_far_longer_than_the_cache_goes_on_with_no_recompilation(mini):
 
 def test_a_moving_origin_changes_no_scan(mini, street, monkeypatch):
     def run():
-        return lv.forecast(mini, street, observed=9, frames="9:17")
+        return lv.forecast(mini, street, observed=9, frames="9:17", fuse=False)
 
     expected = run()
     monkeypatch.setattr(course, "_ORIGIN_LAG_M", 0.5)

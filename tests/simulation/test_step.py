@@ -106,9 +106,11 @@ def test_forecast_equals_the_plain_loop(released, monkeypatch):
     monkeypatch.setattr(jax.random, "normal", fixed_noise)
     model = lv.load(released).with_options(precision="float32")
     sensor = dataclasses.replace(model.config.sensor, name="fixed noise")  # so no other test shares a compiled step
-    model = dataclasses.replace(model, config=dataclasses.replace(model.config, sensor=sensor))
+    model = dataclasses.replace(
+        model, config=dataclasses.replace(model.config.with_precision("float32"), sensor=sensor)
+    )
     drive, true_m = corridor(model.config.sensor, 17)
-    found = range_images(lv.forecast(model, drive, observed=range(6), frames=range(6, 17)))
+    found = range_images(lv.forecast(model, drive, observed=range(6), frames=range(6, 17), fuse=False))
     expected = plain_forecast(model, true_m[:6], 17)
     assert (expected > 0).mean() > 0.1
     assert max((np.abs(found - expected) > 0.05).mean(axis=(1, 2)).tolist()) < 1e-3
@@ -120,7 +122,7 @@ def test_the_teacher_makes_one_clip_in_which_early_frames_see_late_ones(released
     turned = drive.poses[2:6].copy()
     turned[-1, 1, 3] = 5
     straight, other = (
-        range_images(lv.forecast(teacher, drive, observed=2, frames="2:6", poses=p)) for p in (None, turned)
+        range_images(lv.forecast(teacher, drive, observed=2, frames="2:6", poses=p, fuse=False)) for p in (None, turned)
     )
     assert straight.shape == (4, 24, 80)
     assert np.abs(straight[0] - other[0]).max() > 0

@@ -13,7 +13,8 @@ from helpers import compilations, ground_and_wall, poses_ahead, scan_bytes
 from lidarverse_data.geometry import inside_box, lift
 from lidarverse_data.poses import from_euler
 from lidarverse_data.scene import NO_BOXES
-from lidarverse_jax.evaluation.scores import cars_placed, forecast_errors, range_error, range_images
+from lidarverse_jax.evaluation.cars import cars_placed
+from lidarverse_jax.evaluation.scores import range_error, range_images
 
 TEST_STREETS = range(2000, 2012)
 
@@ -32,9 +33,12 @@ def only(drive, frames):
 
 
 def test_mini_forecasts_better_than_repeating(mini):
-    scores = forecast_errors([mini], [(lv.procedural_drive(seed, 9), range(5), range(5, 9)) for seed in TEST_STREETS])
-    assert scores["mini"]["l1_m"] <= 0.8 * scores["repeat"]["l1_m"]
-    assert scores["mini"]["returned"] > 0.95
+    streets = [lv.procedural_drive(seed, 9) for seed in TEST_STREETS]
+    true_m = np.array([range_images(street) for street in streets])
+    made = (lv.forecast(mini, own, observed=5, frames="5:9", seed=seed, fuse=False) for seed, own in enumerate(streets))
+    ours = range_error(np.array(list(map(range_images, made))), true_m[:, 5:])
+    assert ours["l1_m"] <= 0.8 * range_error(true_m[:, [4] * 4], true_m[:, 5:])["l1_m"]
+    assert ours["returned"] > 0.95
 
 
 def test_mini_puts_cars_where_the_map_says(mini):
@@ -55,7 +59,7 @@ def test_a_forecast_reads_no_other_scan_and_no_future_box(model, street):
     expected, found = (lv.forecast(model, d, observed=range(6), frames=range(6, 12)) for d in (street, blind))
     assert scan_bytes(found) == scan_bytes(expected)
     assert (found.frames, found.boxes) == (tuple(range(6, 12)), None)
-    assert set(found.scan(6).measured) == {model.name == "raycast"}
+    assert 0.8 < found.scan(6).measured.mean() < 1
 
 
 def test_selecting_fewer_frames_changes_none_of_them(mini, street):
@@ -79,7 +83,10 @@ def test_the_first_block_after_one_scan_follows_given_poses_past_the_logs_end(mi
     for seed in TEST_STREETS[:4]:
         street = lv.procedural_drive(seed, 5)
         still = np.repeat(street.poses[:1], 4, axis=0)
-        made = [lv.forecast(mini, street[:1], observed=1, frames="1:5", poses=p) for p in (street.poses[1:], still)]
+        made = [
+            lv.forecast(mini, street[:1], observed=1, frames="1:5", poses=p, fuse=False)
+            for p in (street.poses[1:], still)
+        ]
         np.testing.assert_allclose(made[0].times_s, street.times_s[1:])
         errors.append([range_error(range_images(d), range_images(street[1:]))["l1_m"] for d in made])
     driven, standing = np.mean(errors, axis=0)
@@ -88,7 +95,9 @@ def test_the_first_block_after_one_scan_follows_given_poses_past_the_logs_end(mi
 
 def test_an_observed_scan_is_replayed_only_at_its_own_pose(mini, street):
     blind = only(street, (0, 1, 4, 9))
-    same, shifted = (lv.resimulate(mini, blind, observed="0,1,4,9", frames=6, shift_left_m=m) for m in (0, 1.5))
+    same, shifted = (
+        lv.resimulate(mini, blind, observed="0,1,4,9", frames=6, shift_left_m=m, fuse=False) for m in (0, 1.5)
+    )
     assert [bool(scan.measured.any()) for scan in same.scans()] == [True, True, False, False, False, False]
     np.testing.assert_allclose(range_images(same[:2]), range_images(street[:2]), atol=1e-4)
     assert not any(scan.measured.any() for scan in shifted.scans())
@@ -115,7 +124,7 @@ def test_resimulated_traffic_follows_its_boxes(model):
     found = np.zeros(3)
     for street in (lv.procedural_drive(seed, 9) for seed in TEST_STREETS[:4]):
         made = [
-            lv.resimulate(model, d, observed="0,8", frames="4:5")
+            lv.resimulate(model, d, observed="0,8", frames="4:5", fuse=False)
             for d in (street, dataclasses.replace(street, boxes=None))
         ]
         found += [on_traffic(drive, street) for drive in (street, *made)]
@@ -163,7 +172,7 @@ def test_a_state_is_a_value_and_the_simulator_is_the_forecast(mini, street):
         (_, first), (state, again) = simulator.step(state, controls), simulator.step(state, controls)
         assert scan_bytes(first) == scan_bytes(again)
         scans.append(range_images(first))
-    expected = range_images(lv.forecast(mini, street, observed=1, frames="1:9"))
+    expected = range_images(lv.forecast(mini, street, observed=1, frames="1:9", fuse=False))
     assert (np.abs(np.concatenate(scans) - expected) > 0.01).mean() < 1e-3
 
 
@@ -180,7 +189,7 @@ def test_a_sensor_that_faces_and_starts_elsewhere_is_simulated_in_its_own_frame(
     """As nuScenes has it: y is forward, sweeps start on the left, and points are compensated to their end."""
     monkeypatch.setattr(layouts, "FRAMES", range(7))
     drive = dataclasses.replace(lv.read_drive(layouts.nuscenes(tmp_path)), boxes=None, map=None)
-    made = lv.resimulate(model, drive, observed=5, frames="5:7", shift_left_m=0.5)
+    made = lv.resimulate(model, drive, observed=5, frames="5:7", shift_left_m=0.5, fuse=False)
     np.testing.assert_allclose((made.poses[0] - drive.poses[5])[:3, 3], 0.5 * yard.vehicle_at(0.25)[:3, 1], atol=1e-9)
     assert (made.compensated, made.sensor) == (True, drive.sensor)
     world_m = yard.moved(made.poses[1], made.scan(6).points_m)

@@ -167,7 +167,8 @@ def test_prepare_then_train_on_pandaset_and_kitti_mixed(lidarverse, samples, tmp
     examples = "{'frames': 5, 'known_frames': (1,), 'geometry_shares': (0.0, 0.5, 0.5), 'prefill': True}"
     settings = [f"examples={{'name': 'lidarverse_jax.training.examples:ConditionedClips', 'settings': {examples}}}"]
     settings += ["order=two", "steps=20", "checkpoint_every=20"]
-    run.train(recipes.load_recipe(toy.__file__, [*settings, f"data={tmp_path}/a=3,{tmp_path}/b=1"]), tmp_path / "run")
+    mixed = recipes.load_recipe(toy.__file__, [*settings, f"data={tmp_path}/a=3,{tmp_path}/b=1"])
+    assert lv.load(run.train(mixed, tmp_path / "run")).trained_on == ("kitti_odometry/00", "pandaset/002")
     assert np.mean(toy.losses(tmp_path / "run")[-5:], axis=0)[1] < 0.7 * toy.losses(tmp_path / "run")[0][1]
     with pytest.raises(lv.InputError, match="trained with data="):
         run.train(recipes.load_recipe(toy.__file__, [*settings, f"data={tmp_path}/a"]), tmp_path / "run")

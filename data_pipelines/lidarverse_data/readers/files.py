@@ -24,6 +24,11 @@ class Source(NamedTuple):
     def __str__(self) -> str:
         return str(self.path) if [self.name] == itself(self.path) else f"{self.path}:{self.name}"
 
+    @property
+    def label(self) -> str:
+        """The same on any machine."""
+        return f"{self.reader}/{self.name}"
+
     def choice(self, sensors: Sequence[str]) -> str:
         """The sensor that was asked for, or the first."""
         if self.topic is not None and self.topic not in sensors:

@@ -71,7 +71,9 @@ def angular_ray_errors(predicted_m: Points, true_m: Points) -> RayErrors:
 
 def occ_ray_errors(predicted_m: Points, true_m: Points, origin_m: Float[np.ndarray, " 3"]) -> RayErrors:
     """4D-Occ's: rays are matched by two angles of its own, and both ranges are clipped to the near field."""
-    predicted_m, true_m = (own[np.linalg.norm(own - origin_m, axis=1) > 0.01] - origin_m for own in (predicted_m, true_m))
+    predicted_m, true_m = (
+        own[np.linalg.norm(own - origin_m, axis=1) > 0.01] - origin_m for own in (predicted_m, true_m)
+    )
     if not len(true_m) or not len(predicted_m):
         return RayErrors(*[np.inf if len(true_m) else np.nan] * 2)
     keys = (np.arctan2(own[:, [0, 2]], own[:, 1:2]) for own in (predicted_m, true_m))

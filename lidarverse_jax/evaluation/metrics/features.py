@@ -12,7 +12,9 @@ def frechet_distance(first: Features, second: Features) -> float:
         return np.nan
     means = [np.mean(own, axis=0, dtype=np.float64) for own in (first, second)]
     # Each covariance is R'R, so the trace of the root of their product is the sum of R1 R2's singular values.
-    a, b = (np.linalg.qr(own - mean, "r") / np.sqrt(len(own) - 1) for own, mean in zip((first, second), means, strict=True))
+    a, b = (
+        np.linalg.qr(own - mean, "r") / np.sqrt(len(own) - 1) for own, mean in zip((first, second), means, strict=True)
+    )
     return float(np.sum((means[0] - means[1]) ** 2) + np.sum(a**2) + np.sum(b**2) - 2 * np.linalg.norm(a @ b.T, "nuc"))
 
 

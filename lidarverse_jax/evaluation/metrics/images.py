@@ -4,7 +4,8 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Float
-from scipy import ndimage
+
+from lidarverse_data.scan import nearest_pixels
 
 Image = Float[np.ndarray, "*b h w"]
 Mask = Bool[np.ndarray, "*b h w"]
@@ -53,9 +54,5 @@ def l1_where_both_return_m(predicted_m: Image, true_m: Image) -> float:
 
 
 def nearest_filled(range_m: Float[np.ndarray, "h w"]) -> Float[np.ndarray, "h w"]:
-    """Each empty pixel takes the range of the nearest that is not. Columns wrap."""
-    if not range_m.any():
-        return np.full_like(range_m, np.inf)
-    around_m, columns = np.tile(range_m, 3), range_m.shape[1]
-    where = ndimage.distance_transform_edt(around_m == 0, return_distances=False, return_indices=True)
-    return around_m[tuple(where)][:, columns : 2 * columns]
+    """Each empty pixel takes the range of the nearest that is not."""
+    return range_m[nearest_pixels(range_m > 0)] if range_m.any() else np.full_like(range_m, np.inf)

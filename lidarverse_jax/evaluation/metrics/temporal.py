@@ -12,13 +12,13 @@ from lidarverse_jax.evaluation.metrics.clouds import Gaps, Points, nearest
 
 def ctc_m2(earlier_m: Points, later_m: Points, later_from_earlier: Pose) -> float:
     """LiDARCrafter's: the `half` Chamfer distance between two scans at their true poses."""
-    return Gaps.between(transform(later_from_earlier, earlier_m), later_m).chamfer_m2()
+    return Gaps.between(transform(later_from_earlier, earlier_m), later_m).chamfer_m2() if len(later_m) else np.inf
 
 
 def ttce_m(earlier_m: Points, later_m: Points, later_from_earlier: Pose, *, from_truth: bool = False) -> float:
     """LiDARCrafter's: the mean error, over the axes, of the translation that ICP finds.
 
-    Started from rest, as published, ICP finds no motion far beyond 2 m, and the score is a third of the distance driven.
+    From rest, as published, ICP finds no motion far beyond 2 m, and the score is a third of the distance driven.
     """
     if min(len(earlier_m), len(later_m)) < 3:
         return np.inf

@@ -1,0 +1,46 @@
+"""Measured beats imagined: a ray that the observed scans cover keeps their range, and a model supplies the rest."""
+
+import itertools
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+from scipy import ndimage
+
+from lidarverse_data.geometry import in_range
+from lidarverse_data.scan import Scan, nearest_pixels
+from lidarverse_jax.raycasting.raycast import Cast, Image, Raycaster
+
+_ALIKE = 0.15  # two ranges within this share of each other are of one surface
+_AROUND = 0.5, 0.08  # the shares of the rows and of the columns in which measurements have a say in a gap
+_SLACK_M = 0.25  # by which a generated surface may stand in space that was seen to be free
+
+
+def _joined(measured_m: Image, generated_m: Image) -> Image:
+    """In a gap among measurements, the model is scaled to meet the nearest. If it disagrees, it is not believed."""
+    if not measured_m.any():
+        return generated_m
+    edge, window = nearest_pixels(measured_m > 0), np.ceil(np.multiply(_AROUND, measured_m.shape)).astype(int)
+    share = ndimage.uniform_filter(np.float32(measured_m > 0), window, mode=("reflect", "wrap"))
+    say = np.clip(share / 0.25, 0, 1)
+    ratio = measured_m[edge] / np.maximum(generated_m[edge], 1e-3)
+    agrees, continues = np.abs(ratio - 1) < _ALIKE, np.abs(generated_m / measured_m[edge] - 1) < _ALIKE
+    return np.where(agrees, generated_m * ratio**say, generated_m * (continues | (say < 1))).astype(np.float32)
+
+
+def fuse(caster: Raycaster, frame: int, cast: Cast, generated_m: Image) -> Cast:
+    """Nothing is generated where the observed scans saw empty space."""
+    is_open = (cast.range_m == 0) & ~cast.shut
+    added_m = _joined(cast.range_m, generated_m) * is_open
+    is_added = in_range(caster.sensor, added_m) & ~caster.saw_through(frame, added_m, _SLACK_M)
+    intensity = None if cast.intensity is None else cast.intensity * ~is_open
+    return Cast(np.where(is_added, added_m, cast.range_m), intensity, cast.measured & ~is_open, cast.shut)
+
+
+def fused(caster: Raycaster, generated: Iterable[Scan | None] | None) -> Iterator[Scan]:
+    """The scans of the caster's plan. With no generated ones, they are the measurements alone."""
+    for frame, made in zip(range(caster.frames), generated or itertools.repeat(None), strict=False):
+        if (observed := caster.replayed(frame)) is not None:
+            yield observed
+            continue
+        cast = caster.cast(frame)
+        yield (cast if made is None else fuse(caster, frame, cast, made.range_image(caster.sensor))).scan(caster.sensor)

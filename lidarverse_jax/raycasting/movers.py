@@ -1,0 +1,166 @@
+"""Objects that move and have no box: found where one scan sees through another's points, and given a velocity."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from jaxtyping import Bool, Float, Int
+from scipy import ndimage
+
+from lidarverse_data.geometry import project
+from lidarverse_data.poses import Pose, Sweep, invert, transform
+from lidarverse_data.sensor import Sensor
+
+Points = Float[np.ndarray, "n 3"]
+
+_REACH_M = 60.0
+_OBJECT_CELL_M, _MATCH_CELL_M, _MATCH_SLICE_M = 0.4, 0.15, 0.5
+_LOWEST_M, _BODY_M, _HIGHEST_M, _LONGEST_M = 0.25, 2.5, 4.0, 20.0
+_FASTEST_M_PER_S, _SLOWEST_M_PER_S = 30.0, 0.5
+_FEWEST_POINTS, _SAMPLES = 6, 80
+_SEEN_THROUGH, _ALL_BUT = (
+    0.25,
+    0.8,
+)  # shares of an object's points: to follow it, and to drop it if it cannot be followed
+_LEAST_FIT, _LEAST_GAIN = 0.5, 0.15  # of its overlap with another scan, and over that of standing still
+
+
+def _cells(points_m: Points, cell_m: float) -> tuple[np.ndarray, np.ndarray]:
+    x, y = ((points_m[:, :2] + _REACH_M) / cell_m).astype(int).T
+    return x, y
+
+
+def _grid(cell_m: float, value: Any, *more: int) -> np.ndarray:
+    return np.full((*more, *[int(2 * _REACH_M / cell_m) + 1] * 2), value)
+
+
+class Sighting:
+    """What stands on the ground in one scan, and how far it saw. Points are in the frame in which its sweep starts."""
+
+    def __init__(self, sensor: Sensor, sweep: Sweep, time_s: float, range_m: np.ndarray, points_m: Points) -> None:
+        self.sensor, self.sweep, self.time_s, self._range_m = sensor, sweep, time_s, range_m
+        (near,) = np.nonzero((range_m.ravel() > 0) & (np.abs(points_m[:, :2]) < _REACH_M).all(axis=1))
+        lowest_m, cells = _grid(1.0, np.inf), _cells(points_m[near], 1.0)
+        np.minimum.at(lowest_m, cells, points_m[near, 2])
+        height_m = points_m[near, 2] - ndimage.minimum_filter(lowest_m, 5)[cells]
+        raised = (height_m > _LOWEST_M) & (height_m < _HIGHEST_M)
+        self.pixels, self.points_m, self.height_m = near[raised], points_m[near[raised]], height_m[raised]
+
+    def from_other(self, other: "Sighting") -> Pose:
+        return invert(self.sweep.world_from_start) @ other.sweep.world_from_start
+
+    @functools.cached_property
+    def _clear_m(self) -> np.ndarray:
+        """The nearest return around each ray. With none at all, a dark surface may be anywhere."""
+        columns = 2 * max(self.sensor.columns // 1000, 1) + 1
+        nearest_m = ndimage.minimum_filter(
+            np.where(self._range_m > 0, self._range_m, np.inf), (3, columns), mode=("nearest", "wrap")
+        )
+        return np.nan_to_num(nearest_m, posinf=0)
+
+    def sees_through(self, other: "Sighting") -> Bool[np.ndarray, " n"]:
+        sweep = Sweep(other.from_other(self).astype(np.float32), np.float32(self.sweep.end_from_start))
+        pixel = project(self.sensor, sweep, other.points_m)
+        return pixel.in_fan & (self._clear_m[pixel.row, pixel.column] > 1.005 * pixel.range_m + 0.2)
+
+
+class _Witness(NamedTuple):
+    """Another scan, in the frame of the one whose objects are sought."""
+
+    lag_s: float
+    passed: Bool[np.ndarray, " n"]  # of that one's points
+    occupied: np.ndarray  # by slice of height: 1 where it has a point, and less beside one
+    vacated: np.ndarray  # where it has a point that that one sees through
+
+
+def _slices(points_m: Points) -> np.ndarray:
+    return np.clip((points_m[:, 2] + 3) / _MATCH_SLICE_M, 0, 11).astype(int)
+
+
+def _witness(own: Sighting, other: Sighting) -> _Witness:
+    points_m = transform(own.from_other(other), other.points_m)
+    inside = (np.abs(points_m[:, :2]) < _REACH_M - 1).all(axis=1)
+    (x, y), z, gone = (
+        _cells(points_m[inside], _MATCH_CELL_M),
+        _slices(points_m[inside]),
+        own.sees_through(other)[inside],
+    )
+    occupied, vacated = _grid(_MATCH_CELL_M, np.uint8(0), 12), _grid(_MATCH_CELL_M, False)
+    for value, offsets in (1, (-2, -1, 0, 1, 2)), (3, (-1, 0, 1)), (4, (0,)):
+        for across, along in ((a, b) for a in offsets for b in offsets):
+            occupied[z, x + across, y + along] = value
+            vacated[x[gone] + across, y[gone] + along] = True
+    return _Witness(other.time_s - own.time_s, other.sees_through(own), occupied, vacated)
+
+
+def _overlaps(points_m: Points, witness: _Witness, shifts: Sequence[np.ndarray]) -> Float[np.ndarray, "x y"]:
+    total = np.zeros([len(own) for own in shifts])
+    for z, x, y in zip(_slices(points_m), *_cells(points_m, _MATCH_CELL_M), strict=True):
+        total += witness.occupied[z].take(x + shifts[0], 0, mode="clip").take(y + shifts[1], 1, mode="clip")
+    return total / (4 * len(points_m))
+
+
+def _velocity(points_m: Points, passed: np.ndarray, witnesses: Sequence[_Witness]) -> tuple[float, np.ndarray] | None:
+    """How well the best one fits, if it clearly beats standing still.
+
+    Each witness narrows the search for the next, which is more exact unless it saw another side of the object.
+    """
+    velocity, doubt, found = np.zeros(2), _FASTEST_M_PER_S, None
+    for witness in witnesses:
+        per_cell = _MATCH_CELL_M / witness.lag_s
+        span = int(min(np.ceil(doubt / abs(per_cell)), 100))
+        shifts = [round(own / per_cell) + np.arange(-span, span + 1) for own in velocity]
+        overlap = _overlaps(points_m, witness, shifts) - 0.003 * np.hypot(*np.ix_(*shifts)) * abs(per_cell)
+        best = np.unravel_index(overlap.argmax(), overlap.shape)
+        crest = ndimage.label(overlap >= overlap.max() - 0.03)[0]
+        shift = np.array([own[0] for own in shifts]) + ndimage.center_of_mass(crest == crest[best])
+        velocity, doubt = shift * per_cell, 3 * abs(per_cell)
+        x, y = np.clip(
+            _cells(points_m, _MATCH_CELL_M) + shift.round().astype(int)[:, None], 0, len(witness.vacated) - 1
+        )
+        is_shown = max(passed.mean(), witness.vacated[x, y].mean()) > _SEEN_THROUGH
+        standing = _overlaps(points_m, witness, [np.zeros(1, int)] * 2).item()
+        if (
+            is_shown
+            and overlap.max() > max(_LEAST_FIT, standing + _LEAST_GAIN)
+            and np.hypot(*velocity) > _SLOWEST_M_PER_S
+        ):
+            found = overlap.max(), velocity
+    return found
+
+
+class Mover(NamedTuple):
+    pixels: Int[np.ndarray, " n"]
+    velocity_m_per_s: Float[np.ndarray, " 3"] | None  # in the scan's frame; None if it was not found again
+
+
+def movers(own: Sighting, sides: Sequence[Sequence[Sighting]], taken: Bool[np.ndarray, " pixels"]) -> list[Mover]:
+    """`sides` holds earlier scans and later ones, each from the nearest in time on. `taken` pixels have a box."""
+    witnesses = [[_witness(own, other) for other in side] for side in sides if side]
+    free, cells, bodies = ~taken[own.pixels], _cells(own.points_m, _OBJECT_CELL_M), _grid(_OBJECT_CELL_M, False)
+    if not witnesses or not free.any():
+        return []
+    bodies[tuple(axis[free & (own.height_m < _BODY_M)] for axis in cells)] = True
+    label = ndimage.label(bodies, np.ones((3, 3)))[0][cells] * free
+    passed = np.any([witness.passed for side in witnesses for witness in side], axis=0)
+    # What drives away stands in its own earlier shadow. It is known by the place that it left, nearer the sensor.
+    vacated = np.any([witness.vacated for side in witnesses for witness in side], axis=0)
+    way_m = [
+        own.points_m * (1 - back_m / np.maximum(np.hypot(*own.points_m.T[:2]), 9))[:, None]
+        for back_m in np.arange(0, 8, 0.5)
+    ]
+    suspect = passed | np.any([vacated[_cells(points_m, _MATCH_CELL_M)] for points_m in way_m], axis=0)
+    found = []
+    for number in np.flatnonzero(np.bincount(label, suspect) >= np.maximum(_FEWEST_POINTS, 0.1 * np.bincount(label))):
+        members = np.flatnonzero(label == number)
+        if number == 0 or np.ptp(own.points_m[members, :2], axis=0).max() > _LONGEST_M:
+            continue
+        some = members[np.unique((own.points_m[members] // 0.3) @ [1, 1e3, 1e6], return_index=True)[1]]
+        some = some[:: len(some) // _SAMPLES + 1]
+        fits = filter(None, (_velocity(own.points_m[some], passed[some], side) for side in witnesses))
+        if len(some) >= _FEWEST_POINTS and (best := max(fits, key=lambda fit: fit[0], default=None)):
+            found.append(Mover(own.pixels[members], np.append(best[1], 0)))
+        elif passed[members].mean() > _ALL_BUT:
+            found.append(Mover(own.pixels[members], None))
+    return found
