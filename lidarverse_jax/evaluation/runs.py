@@ -124,6 +124,7 @@ def _windows(
     """The protocol as the drives allow it, and each window's drive and first position."""
     longest_run = max(len(run) for outline in outlines for run in outline.bare.runs())
     protocol, windows = protocol.fitted(longest_run, has_maps=all(outline.has_map for outline in outlines)), []
+    missing = set(choice.starts)
     for number in sorted(sorted(range(len(outlines)), key=lambda n: -outlines[n].path_m)[: choice.longest]):
         drive = outlines[number].bare
         whole = {drive.frames[n]: n for run in drive.runs() for n in run if n + protocol.length <= run.stop}
@@ -131,7 +132,8 @@ def _windows(
             [whole[frame] for frame in choice.starts if frame in whole] if choice.starts else protocol.starts(drive)
         )
         windows += [(number, start) for start in starts[: choice.windows]]
-    if missing := set(choice.starts) - {outlines[number].bare.frames[start] for number, start in windows}:
+        missing -= whole.keys()
+    if missing:
         raise InputError(
             f"No drive has {protocol.length} consecutive scans from frame {min(missing)} on. Choose other --starts."
         )

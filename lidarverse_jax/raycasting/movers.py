@@ -18,12 +18,12 @@ _REACH_M = 60.0
 _OBJECT_CELL_M, _MATCH_CELL_M, _MATCH_SLICE_M = 0.4, 0.15, 0.5
 _LOWEST_M, _BODY_M, _HIGHEST_M, _LONGEST_M = 0.25, 2.5, 4.0, 20.0
 _FASTEST_M_PER_S, _SLOWEST_M_PER_S = 30.0, 0.5
-_FEWEST_POINTS, _SAMPLES = 6, 80
-_SEEN_THROUGH, _ALL_BUT = (
-    0.25,
-    0.8,
-)  # shares of an object's points: to follow it, and to drop it if it cannot be followed
-_LEAST_FIT, _LEAST_GAIN = 0.5, 0.15  # of its overlap with another scan, and over that of standing still
+_FEWEST_POINTS, _SAMPLES, _STRAY_M = 6, 250, 4.0
+# Of a long vehicle, which slides along its own side, only the ends show that it moves. So a count will do for a share.
+_SEEN_THROUGH_SHARE, _SEEN_THROUGH_COUNT, _CLOSE_FIT = 0.25, 12, 0.75
+_LEAST_GAIN, _NO_SHIFT = 0.15, (np.zeros(1, int),) * 2
+_ALL_BUT = 0.8  # an object that is seen through so much is dropped if it cannot be followed
+_LEAST_FIT, _FIT_PER_M_PER_S = 0.5, 0.01  # of its overlap with another scan. A wide search finds likenesses by chance
 
 
 def _cells(points_m: Points, cell_m: float) -> tuple[np.ndarray, np.ndarray]:
@@ -101,8 +101,10 @@ def _overlaps(points_m: Points, witness: _Witness, shifts: Sequence[np.ndarray])
     return total / (4 * len(points_m))
 
 
-def _velocity(points_m: Points, passed: np.ndarray, witnesses: Sequence[_Witness]) -> tuple[float, np.ndarray] | None:
-    """How well the best one fits, if it clearly beats standing still.
+def _velocity(
+    points_m: Points, passed: np.ndarray, witnesses: Sequence[_Witness], standing: float
+) -> tuple[float, np.ndarray] | None:
+    """How well the best one fits, if it clearly beats the fit of standing still.
 
     Each witness narrows the search for the next, which is more exact unless it saw another side of the object.
     """
@@ -119,14 +121,13 @@ def _velocity(points_m: Points, passed: np.ndarray, witnesses: Sequence[_Witness
         x, y = np.clip(
             _cells(points_m, _MATCH_CELL_M) + shift.round().astype(int)[:, None], 0, len(witness.vacated) - 1
         )
-        is_shown = max(passed.mean(), witness.vacated[x, y].mean()) > _SEEN_THROUGH
-        standing = _overlaps(points_m, witness, [np.zeros(1, int)] * 2).item()
-        if (
-            is_shown
-            and overlap.max() > max(_LEAST_FIT, standing + _LEAST_GAIN)
-            and np.hypot(*velocity) > _SLOWEST_M_PER_S
-        ):
-            found = overlap.max(), velocity
+        shown, fit, speed = max(passed.sum(), witness.vacated[x, y].sum()), overlap.max(), np.hypot(*velocity)
+        still = max(standing, _overlaps(points_m, witness, _NO_SHIFT).item())
+        has_left = shown > _SEEN_THROUGH_SHARE * len(x) and fit > still + _LEAST_GAIN
+        is_within_itself = speed * abs(witness.lag_s) < np.ptp(points_m[:, :2], axis=0).max() / 3
+        slides = is_within_itself and shown > _SEEN_THROUGH_COUNT and fit > max(_CLOSE_FIT, (1 + 3 * still) / 4)
+        if (has_left or slides) and speed > _SLOWEST_M_PER_S and fit > _LEAST_FIT + _FIT_PER_M_PER_S * (speed - 5):
+            found = fit, velocity
     return found
 
 
@@ -135,32 +136,64 @@ class Mover(NamedTuple):
     velocity_m_per_s: Float[np.ndarray, " 3"] | None  # in the scan's frame; None if it was not found again
 
 
+def _groups(own: Sighting, among: np.ndarray) -> Int[np.ndarray, " n"]:
+    """Points that touch, as seen from above, share a number. Those that are left out have 0."""
+    cells, bodies = _cells(own.points_m, _OBJECT_CELL_M), _grid(_OBJECT_CELL_M, False)
+    bodies[tuple(axis[among & (own.height_m < _BODY_M)] for axis in cells)] = True
+    return ndimage.label(bodies, np.ones((3, 3)))[0][cells] * among
+
+
+def _objects(own: Sighting, among: np.ndarray, suspect: np.ndarray) -> list[np.ndarray]:
+    """The groups of which enough points are suspect."""
+    label = _groups(own, among)
+    enough = np.bincount(label, suspect) >= np.clip(0.1 * np.bincount(label), _FEWEST_POINTS, 100)
+    groups = (np.flatnonzero(label == number) for number in np.flatnonzero(enough[1:]) + 1)
+    return [members for members in groups if np.ptp(own.points_m[members, :2], axis=0).max() <= _LONGEST_M]
+
+
 def movers(own: Sighting, sides: Sequence[Sequence[Sighting]], taken: Bool[np.ndarray, " pixels"]) -> list[Mover]:
     """`sides` holds earlier scans and later ones, each from the nearest in time on. `taken` pixels have a box."""
-    witnesses = [[_witness(own, other) for other in side] for side in sides if side]
-    free, cells, bodies = ~taken[own.pixels], _cells(own.points_m, _OBJECT_CELL_M), _grid(_OBJECT_CELL_M, False)
+    witnesses, free = [[_witness(own, other) for other in side] for side in sides if side], ~taken[own.pixels]
     if not witnesses or not free.any():
         return []
-    bodies[tuple(axis[free & (own.height_m < _BODY_M)] for axis in cells)] = True
-    label = ndimage.label(bodies, np.ones((3, 3)))[0][cells] * free
     passed = np.any([witness.passed for side in witnesses for witness in side], axis=0)
     # What drives away stands in its own earlier shadow. It is known by the place that it left, nearer the sensor.
-    vacated = np.any([witness.vacated for side in witnesses for witness in side], axis=0)
-    way_m = [
-        own.points_m * (1 - back_m / np.maximum(np.hypot(*own.points_m.T[:2]), 9))[:, None]
-        for back_m in np.arange(0, 8, 0.5)
-    ]
+    vacated, flat_m = np.any([w.vacated for side in witnesses for w in side], axis=0), np.hypot(*own.points_m.T[:2])
+    way_m = (own.points_m * (1 - back_m / np.maximum(flat_m, 9))[:, None] for back_m in np.arange(0, 8, 0.5))
     suspect = passed | np.any([vacated[_cells(points_m, _MATCH_CELL_M)] for points_m in way_m], axis=0)
-    found = []
-    for number in np.flatnonzero(np.bincount(label, suspect) >= np.maximum(_FEWEST_POINTS, 0.1 * np.bincount(label))):
-        members = np.flatnonzero(label == number)
-        if number == 0 or np.ptp(own.points_m[members, :2], axis=0).max() > _LONGEST_M:
-            continue
+    found: list[tuple[np.ndarray, np.ndarray | None]] = []
+
+    def follow(members: np.ndarray, *, may_drop: bool) -> None:
         some = members[np.unique((own.points_m[members] // 0.3) @ [1, 1e3, 1e6], return_index=True)[1]]
         some = some[:: len(some) // _SAMPLES + 1]
-        fits = filter(None, (_velocity(own.points_m[some], passed[some], side) for side in witnesses))
-        if len(some) >= _FEWEST_POINTS and (best := max(fits, key=lambda fit: fit[0], default=None)):
-            found.append(Mover(own.pixels[members], np.append(best[1], 0)))
-        elif passed[members].mean() > _ALL_BUT:
-            found.append(Mover(own.pixels[members], None))
-    return found
+        sides = witnesses if len(some) >= _FEWEST_POINTS else []
+        standing = max(_overlaps(own.points_m[some], side[-1], _NO_SHIFT).item() for side in witnesses)
+        fits = filter(None, (_velocity(own.points_m[some], passed[some], side, standing) for side in sides))
+        if (best := max(fits, key=lambda fit: fit[0], default=None)) or (
+            may_drop and passed[members].mean() > _ALL_BUT
+        ):
+            found.append((members, best and np.append(best[1], 0)))
+            free[members] = False
+
+    for members in _objects(own, free, suspect):
+        follow(members, may_drop=True)
+    # What passes close by parked cars is one group with them. It is the part whose cells are mostly seen through.
+    cell = np.ravel_multi_index(_cells(own.points_m, _OBJECT_CELL_M), _grid(_OBJECT_CELL_M, False).shape)
+    for members in _objects(own, free & (np.bincount(cell, passed - 0.5)[cell] > 0), passed):
+        follow(members, may_drop=len(members) > 100)
+    # A side that is seen at a slant falls apart into columns. Those that stand in an object's lane are part of it.
+    label = _groups(own, free)
+    is_stray = (label > 0) & (
+        passed | (np.bincount(label[np.unique(cell, return_index=True)[1]], minlength=label.max() + 1)[label] <= 3)
+    )
+    for number, (members, velocity) in enumerate(found):
+        if velocity is not None:
+            along, across = (
+                own.points_m[:, :2] @ [velocity[:2], [velocity[1], -velocity[0]]] / np.hypot(*velocity[:2])
+            ).T
+            in_lane = (
+                np.abs(across - np.clip(across, across[members].min(), across[members].max())) < _OBJECT_CELL_M / 2
+            )
+            in_lane &= np.abs(along - np.clip(along, along[members].min(), along[members].max())) < _STRAY_M
+            found[number] = np.append(members, np.flatnonzero(in_lane & is_stray)), velocity
+    return [Mover(own.pixels[members], velocity) for members, velocity in found]

@@ -131,8 +131,9 @@ class Raycaster:
         shut = sources.blind if sources.sensor == self.sensor else np.zeros(shape, bool)
         cast = self._with_actors(Cast(range_m, intensity, np.ones(shape, bool), shut), aims, frame)
         has_intensity = sources.scan(len(sources.drive) - 1).intensity is not None
+        shut = shut | (cast.intensity == surfaces.DARK)
         range_m = np.where(in_range(self.sensor, cast.range_m) & ~shut, cast.range_m, 0)
-        return cast._replace(range_m=range_m, intensity=cast.intensity if has_intensity else None)
+        return cast._replace(range_m=range_m, intensity=cast.intensity if has_intensity else None, shut=shut)
 
     def saw_through(self, frame: int, range_m: Image, slack_m: float) -> Mask:
         """Whether the observed scans, on the whole, found empty space at these ranges."""

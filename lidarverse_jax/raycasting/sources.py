@@ -119,7 +119,7 @@ class Sources:
         for pixels, velocity in movers.movers(sighting, sides, number > 0):
             actors.append(Actor(None, None if velocity is None else self.starts[position, :3, :3] @ velocity))
             number[pixels] = len(actors)
-        return Source(view._replace(actor=number.reshape(self.grid.shape)), actors)  # type: ignore[arg-type]
+        return Source(surfaces.with_actors(self.grid, view, number.reshape(self.grid.shape)), actors)
 
     @functools.cached_property
     def blind(self) -> np.ndarray:

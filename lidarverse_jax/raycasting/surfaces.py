@@ -22,12 +22,12 @@ Image = Float[Array, "h w"]
 Layers = Float[Array, "layers h w"]
 
 INDEX_BITS = 19  # of a view's pixels, which share a word with the key that they are sorted by
+DARK = -1.0  # the intensity of a surface that gives no return
 _NONE = 2**31 - 1
 _DEPTHS = 4  # that are tested for each ray
 _IN_LINE, _STEEPEST = 0.98, 3.0  # chords are of one surface if their cosine is over this, or their length under this
 _PLANE_REACH = 0.2  # how far from its point a plane is believed, as a share of the range
 _SILENCE = 0.1  # what a ray with no return counts for against a surface, which may only be dark
-_LEAST_OPACITY = 0.3
 
 
 class View(NamedTuple):
@@ -113,6 +113,20 @@ def view_of(sensor: Sensor, sweep: Sweep, range_m: Image, fired_m: Components, i
     size = _length(cross) * jnp.where(dot(cross, ray) < 0, -1, 1)
     normal = jax.tree.map(lambda own, other: jnp.where(jnp.abs(size) > 0.05, own / size, other), cross, ray)
     return View(sweep, range_m, point_m, normal, intensity, jnp.zeros(sensor.shape, jnp.int32))
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def with_actors(sensor: Sensor, view: View, actor: Int[Array, "h w"]) -> View:
+    """Glass and dark paint give no return, but hide what is behind. So gaps in an actor become `DARK` parts of it."""
+    own_m, rows = jnp.where(actor > 0, view.range_m, jnp.inf), max(sensor.rows // 4, 1)
+    range_m, number = _bridged([own_m, actor], (1, 0), rows)
+    is_dark = (view.range_m == 0) & jnp.isfinite(range_m)
+    is_dark &= shifted(is_dark, 0, 1) & shifted(is_dark, 0, -1) & (shifted(is_dark, 1, 0) | shifted(is_dark, -1, 0))
+    given = lift_components(sensor, view.sweep, jnp.where(is_dark, range_m, 0)), _rays(sensor, view.sweep)[1]
+    dark = View(view.sweep, range_m, *given, jnp.full(sensor.shape, DARK), number)
+    return View(
+        view.sweep, *jax.tree.map(functools.partial(jnp.where, is_dark), dark[1:], view._replace(actor=actor)[1:])
+    )
 
 
 def _landings(sensor: Sensor, sweep: Sweep, point_m: Components, drawn: Bool[Array, "h w"]) -> Int[Array, "2 g v"]:
@@ -216,7 +230,8 @@ def verdict(depths: Depths, each: list[Testimony]) -> list[Image]:
     stopped = 1 - jnp.cumprod(1 - said.surface / (said.surface + said.through + _SILENCE * said.silence + 1e-9), axis=0)
     layer = jnp.argmax(stopped >= stopped[-1] / 2, axis=0)[None]
     range_m, intensity = (jnp.take_along_axis(part, layer, axis=0)[0] for part in depths[:2])
-    return _closed(3, jnp.where(stopped[-1] > _LEAST_OPACITY, range_m, jnp.inf), intensity)
+    is_agreed = stopped[-1] > 0.3 + 0.006 * range_m  # a stray point is the worse the farther it lies
+    return _closed(3, jnp.where(is_agreed, range_m, jnp.inf), intensity)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))

@@ -24,7 +24,7 @@ def car_at(time_s, speed):
     return yard.pose(yard.ORIGIN_M + np.array([14 + speed * time_s, 6, 0.85]))
 
 
-def yard_drive(speed=0.0, count=10):
+def yard_drive(speed=0.0, count=10, size_m=SIZE_M, window=False):
     """With a car in it. Returns the drive, and where each scan shows the car."""
     images, on_car = [], []
     for frame in range(count):
@@ -32,15 +32,15 @@ def yard_drive(speed=0.0, count=10):
         from_m = (sweep.vehicle @ ROOF)[:, :3, 3]
         rays, centre_m = (sweep.world_m - from_m) / sweep.range_m[..., None], car_at(frame / 10, speed)[:3, 3]
         with np.errstate(divide="ignore"):
-            faces_m = np.sort([(centre_m + side * SIZE_M / 2 - from_m) / rays for side in (-1, 1)], axis=0)
+            faces_m = np.sort([(centre_m + side * size_m / 2 - from_m) / rays for side in (-1, 1)], axis=0)
         enter_m = faces_m[0].max(axis=-1)
         on_car.append((enter_m > 0) & (enter_m < faces_m[1].min(axis=-1)))
-        images.append(np.float32(np.where(on_car[-1], enter_m, sweep.range_m)))
+        height_m = (from_m + rays * np.where(on_car[-1], enter_m, 0)[..., None])[..., 2] - yard.ORIGIN_M[2]
+        is_glass = window & on_car[-1] & (np.abs(height_m - 1.0) < 0.3)
+        images.append(np.float32(np.where(on_car[-1], enter_m, sweep.range_m) * ~is_glass))
     scans = [lv.Scan.from_range_image(SENSOR, image, measured=True) for image in images]
-    scans = [
-        dataclasses.replace(s, intensity=np.float32(0.2 + 0.6 * own.ravel()))
-        for s, own in zip(scans, on_car, strict=True)
-    ]
+    brightness = (np.float32(0.2 + 0.6 * own[image > 0]) for own, image in zip(on_car, images, strict=True))
+    scans = [dataclasses.replace(scan, intensity=own) for scan, own in zip(scans, brightness, strict=True)]
     times_s = np.arange(count) / 10
     return lv.Drive(
         tuple(range(count)), scans.__getitem__, yard.vehicle_at(times_s) @ ROOF, times_s, SENSOR, pose_phase=0.0
@@ -82,6 +82,19 @@ def test_a_car_with_no_box_leaves_no_trail_and_goes_on(speed):
     assert of_car.sum() > 0.6 * on_car[9].sum()
     assert not scan.measured[of_car].any()
     assert np.sum(yard.off_walls_m(world_m[scan.measured]) > 0.4) <= 0.05 * on_car[4].sum()
+
+
+def test_a_lorry_that_slides_along_its_own_side_is_followed():
+    drive, _ = yard_drive(4.0, size_m=np.array([14, 2.5, 3.4]))
+    (lorry, *_) = Raycaster(drive[:5], drive[9])._sources.source(4).actors
+    np.testing.assert_allclose(lorry.velocity_m_per_s, [4, 0, 0], atol=0.5)
+
+
+def test_the_wall_does_not_show_through_a_moving_cars_glass():
+    drive, on_car = yard_drive(-4.0, window=True)
+    is_glass = on_car[7] & (range_images(drive[7])[0] == 0)
+    assert is_glass.sum() > 50
+    assert np.mean(range_images(lv.forecast(RAYCAST, drive, observed=7, frames="7,"))[0][is_glass] > 0) < 0.3
 
 
 def test_fusion_keeps_each_measurement_and_adds_only_what_could_be_there():
