@@ -50,7 +50,7 @@ def read(sources: Sequence[tuple[Any, float]], mesh: Mesh, batch: int, key: jax.
     from lidarverse_data.shuffling import shuffled_rows
 
     rows = functools.partial(shuffled_rows, sources, batch, sharding.own_rows(mesh, batch), seed_of(key))
-    return lambda first: (sharding.from_own_rows(mesh, batch, own) for own in rows(first))
+    return functools.partial(rows, join=functools.partial(sharding.from_own_rows, mesh, batch))
 
 
 def made(make: Callable[..., Any], tokenizer: Any, clips: Batches | None, key: jax.Array) -> Batches:
