@@ -16,7 +16,8 @@ def converted(drive: Drive, frames: Selection | None = None, sensor: Sensor | st
     spanned = [frame for frame in drive.frames if wanted.frames[0] <= frame <= wanted.frames[-1]]
     if not drive.has_scans:
         drive.scan(wanted.frames[0])  # says so
-    known = calibrated(with_estimated_poses(drive, spanned), wanted.frames, named).select(wanted.frames)
+    posed = with_estimated_poses(drive.select(spanned)) if drive.poses is None else drive
+    known = calibrated(posed, wanted.frames, named).select(wanted.frames)
     assert known.sensor is not None
     grid = named.mounted_like(known.sensor) if named else known.sensor
     grid = dataclasses.replace(grid, rate_hz=known.sensor.rate_hz)

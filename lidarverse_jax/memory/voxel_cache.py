@@ -26,7 +26,6 @@ from lidarverse_jax.rendering.points import Canvas, RangeImages, blank, draw_poi
 class CacheConfig:
     """The defaults are those of the released four-step model."""
 
-    enabled: bool = True  # else the networks are given no geometry
     voxel_m: float = 0.10
     radius_m: float = 100.0
     min_observations: int = 2
@@ -36,6 +35,7 @@ class CacheConfig:
     margin_m: float = 0.75
     misses_to_remove: int = 2
     include_latest: bool = False  # also draw the newest scan, whole and unvoxelised
+    enabled: bool = True  # else the networks are given no geometry
 
     def frozen(self) -> Self:
         """Keep the newest point of every voxel that any scan hit."""

@@ -144,7 +144,9 @@ def test_a_pickle_runs_no_code(tmp_path):
 @pytest.mark.parametrize("protocol", [3, 4, 5])
 def test_a_pickled_table_equals_what_pandas_reads(protocol):
     table = pd.DataFrame({"a": [1.5, 2], "b": ["é", ""], "c": [3, 4], "d": [5.0, 6], "e": [True, False]})
-    for form in table, table.astype({"b": object}):
+    with pd.option_context("mode.string_storage", "python"):
+        without_arrow = pd.DataFrame(table.to_dict("list"))
+    for form in table, table.astype({"b": object}), without_arrow:
         found = pickles.read_table("it", pickle.dumps(form, protocol))
         assert {name: column.tolist() for name, column in found.items()} == table.to_dict("list")
 

@@ -111,6 +111,7 @@ def read(source: Source) -> Drive:
         return dataclasses.replace(cloud, **fields)
 
     sensor_file, phase, compensated = child(path, "sensor.json"), run.get("pose_phase"), run.get("motion_compensated")
+    compensated = None if compensated and "pose_phase" not in run else compensated  # the phase has to be found
     boxes, vector_map = boxes_and_map(scene_file, _description(scene_file), tuple(files))
     return Drive(
         tuple(files),

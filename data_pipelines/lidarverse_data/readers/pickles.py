@@ -58,7 +58,9 @@ def _array(call: _Call) -> np.ndarray:
         if isinstance(data, list):
             return np.fromiter(data, object).reshape(shape)
         return _numbers(data, dtype, shape, "F" if fortran else "C")
-    if call.name == "ArrowStringArray":  # text, as pandas 3 keeps it
+    if call.name == "__pyx_unpickle_NDArrayBacked":  # text, as pandas 3 keeps it without PyArrow
+        return _array(next(part for part in call.state if getattr(part, "name", "") == "_reconstruct"))
+    if call.name == "ArrowStringArray":  # and with it
         _, count, _, first, (_, ends, text), *_ = call.state["_pa_array"].args[0]
         ends, text = np.frombuffer(_buffer(ends), "<i8")[first : first + count + 1], bytes(_buffer(text))
         return np.array([text[a:b].decode() for a, b in itertools.pairwise(ends)], object)
