@@ -101,7 +101,7 @@ def test_the_python_examples_run(page, tmp_path, monkeypatch, street):
     assert len(names["future"]) == len(lv.read_drive("out")) == 10
 
 
-@pytest.mark.parametrize("model", ["mini", "raycast"])
+@pytest.mark.parametrize("model", ["mini", pytest.param("raycast", marks=pytest.mark.slow)])  # fusion runs it too
 @pytest.mark.parametrize(
     ("task", "observed", "frames"),
     [

@@ -24,7 +24,7 @@ def test_the_teacher_fits_one_h100():
 def test_a_step_lowers_for_a_tpu_pod(stage):
     (plan,) = plans_of(recipe := load_recipe("paper", [f"order={stage}", "batch=64"]))
     chip = jax.sharding.AbstractDevice("TPU v5p", num_cores=2, platform="tpu")
-    pod = jax.sharding.AbstractMesh((8, 8, 1), AXES, abstract_device=chip)
+    pod = jax.sharding.AbstractMesh((8, 8, 1), AXES, (jax.sharding.AxisType.Auto,) * 3, abstract_device=chip)
     learner = plan.learner(recipe.mesh, jax.devices()[:1])._replace(mesh=pod, accumulate=1)
     with jax.sharding.use_abstract_mesh(pod):
         state, batch, key = step_arguments(plan, learner)

@@ -156,7 +156,9 @@ def test_logs_and_packages_may_be_in_a_bucket(tmp_path, monkeypatch, mini):
     jax.tree.map(np.testing.assert_array_equal, lv.load("gs://mock/run/model").networks, mini.networks)
 
 
-@pytest.mark.parametrize("name", ["mini", "paper", "paper_16x16", "self_forcing_one_gpu"])
+@pytest.mark.parametrize(
+    "name", ["mini", "paper", pytest.param("paper_16x16", marks=pytest.mark.slow), "self_forcing_one_gpu"]
+)
 def test_the_shipped_recipes_build(name, released):
     assert plans_of(recipes.load_recipe(name, [f"start={released}"] * ("gpu" in name)))
 
