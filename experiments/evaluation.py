@@ -79,7 +79,11 @@ def table(tables: dict[str, Any], figures: Sequence[str]) -> None:
     line("Drives", "Row", *(f"`{figure}`" for figure in figures))
     print("|" + "---|" * (2 + len(figures)))
     for name, report in tables.items():
-        label = f"{name}, {report['windows']} windows" + " (trained on)" * bool(report["trained_on"])
+        label = (
+            f"{name}, {report['windows']} window"
+            + "s" * (report["windows"] > 1)
+            + " (trained on)" * bool(report["trained_on"])
+        )
         for number, (row, own) in enumerate(reports.cells(report).items()):
             if row != "real":
                 line("" if number else label, f"`{row}`", *(own.get(figure, "") for figure in figures))
