@@ -88,7 +88,7 @@ def _sweeps(drive: Drive, run: range, left_out: dict[int, str]) -> Iterator[_Swe
         scan = drive.scan(frame := drive.frames[position])
         range_m, winner = scan.winners(sensor)
         if range_m.any():
-            images = [range_m] if scan.intensity is None else [range_m, np.append(scan.intensity, 0)[winner]]
+            images = [range_m] if scan.intensity is None else [range_m, np.pad(scan.intensity, (0, 1))[winner]]
             yield _Sweep(position, np.array(images, np.float32), start @ turn, start @ invert(end_from_start) @ turn)
         else:
             left_out.setdefault(frame, f"Frame {frame} of {drive.source} has no point that {sensor.name} could see.")

@@ -67,7 +67,7 @@ class Scan:
         (won,) = np.nonzero(miss_rad.astype(np.float32, copy=False) == least_rad.take(index))
         winner[index.take(won)] = won
         winner = winner[:-1].reshape(sensor.shape)
-        return np.append(pixel.range_m, 0).astype(np.float32).take(winner), winner
+        return np.pad(pixel.range_m, (0, 1)).astype(np.float32).take(winner), winner
 
     def range_image(self, sensor: Sensor) -> Float[np.ndarray, "h w"]:
         """Each pixel takes the point closest to its ray; the nearest in range would fatten what stands in front.

@@ -78,7 +78,7 @@ class Scored:
     def __init__(self, scan: Scan, drive: Drive, position: int) -> None:
         self._drive, self.sensor = drive[position], sensor_of(drive)
         self.range_m, winner = scan.winners(self.sensor)
-        self.intensity = None if scan.intensity is None else np.append(scan.intensity, 0)[winner]
+        self.intensity = None if scan.intensity is None else np.pad(scan.intensity, (0, 1))[winner]
 
     @property
     def pose(self) -> Pose:

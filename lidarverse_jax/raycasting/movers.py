@@ -172,7 +172,7 @@ def movers(own: Sighting, sides: Sequence[Sequence[Sighting]], taken: Bool[np.nd
         if (best := max(fits, key=lambda fit: fit[0], default=None)) or (
             may_drop and passed[members].mean() > _ALL_BUT
         ):
-            found.append((members, best and np.append(best[1], 0)))
+            found.append((members, best and np.pad(best[1], (0, 1))))
             free[members] = False
 
     for members in _objects(own, free, suspect):

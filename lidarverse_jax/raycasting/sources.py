@@ -68,7 +68,7 @@ class Sources:
         scan, motion = self.scan(position), self._logged.end_from_start[position]  # type: ignore[index]
         range_m, winner = scan.winners(self.grid)
         values = *scan.points_m.T, np.zeros(len(scan)) if scan.intensity is None else scan.intensity
-        x, y, z, intensity = (np.append(own, 0).astype(np.float32)[winner] for own in values)
+        x, y, z, intensity = (np.pad(own, (0, 1)).astype(np.float32)[winner] for own in values)
         view = surfaces.view_of(
             self.grid, Sweep(np.eye(4, dtype=np.float32), np.float32(motion)), range_m, (x, y, z), intensity
         )

@@ -82,7 +82,7 @@ def _picture(frame: Drive, scan: Scan, sensor: Sensor, segments_m: Float[np.ndar
         top[y + down, x + across] = shade + paler[order][shown]
 
     range_m, winner = scan.winners(sensor)
-    strip = range_picture(range_m, sensor, (_WIDTH, _RANGE_VIEW), np.append(paler, np.uint8(0))[winner])
+    strip = range_picture(range_m, sensor, (_WIDTH, _RANGE_VIEW), np.pad(paler, (0, 1))[winner])
     picture = Image.fromarray(np.concatenate([top, strip]))
     picture.putpalette(_PALETTE.astype(np.uint8).tobytes())
     caption = [frame.run.get("task"), f"frame {frame.frames[0]}", f"{len(scan)} points"]

@@ -57,7 +57,9 @@ def _mean_errors(error_m: np.ndarray, range_m: np.ndarray, count: int) -> RayErr
 
 
 def _matched_range_m(predicted_m: Points, predicted_keys: np.ndarray, true_keys: np.ndarray) -> np.ndarray:
-    return np.append(np.linalg.norm(predicted_m, axis=1), np.inf)[nearest(true_keys, predicted_keys)[1]]
+    return np.pad(np.linalg.norm(predicted_m, axis=1), (0, 1), constant_values=np.inf)[
+        nearest(true_keys, predicted_keys)[1]
+    ]
 
 
 def angular_ray_errors(predicted_m: Points, true_m: Points) -> RayErrors:
