@@ -1,5 +1,6 @@
 """The shipped model: 32x256, trained on procedural streets with two CPU cores."""
 
+import copy
 from typing import Any
 
 from ml_collections import ConfigDict
@@ -37,6 +38,58 @@ def _clips(frames: int, **changes: Any) -> dict[str, Any]:
 def _flow(name: str, **changes: Any) -> dict[str, Any]:
     settings = {"error_in": "clean", "pure_noise_share": 0.25, "pixel_weight": 3.0, "layout_weight": 10.0}
     return {"name": f"lidarverse_jax.objectives.{name}", "settings": settings | changes}
+
+
+def _with_controls(stages: dict[str, Any]) -> dict[str, Any]:
+    """The same networks, fine-tuned with intensity, three sensors and every other control."""
+    streets = {"weather_share": 0.3, "swerve_share": 0.4}
+    tokenizer = copy.deepcopy(stages["tokenizer"]) | {
+        "model": {"tokenizer": {"intensity": True}, "dit": {"sensors": 3}, "more_sensors": ("mini64", "mini128")},
+        "sensor_turns": (0, 1, 0, 1, 0, 2),
+        "streets": streets,
+        "reuse": {"pool_batches": 600, "passes": 4},
+        "steps": 7200,
+        "batch": 4,
+        "optimizer": _muon(1.5e-3, 0.8),
+    }
+    tokenizer["objective"]["settings"]["intensity_weight"] = 0.15
+    tokenizer["examples"]["settings"]["unshaded_share"] = 0.1
+    told = {"unshaded_share": 0.1, "unmapped_share": 0.25, "shaped_share": 0.15, "text_dropout": 0.5}
+    stills = stages["stills"] | {
+        "model": {
+            "dit": {"text_width": 384, "ego_state": True, "rope_grid": (4, 32)},
+            "text": {"motion_prompts": True},
+            "conventions": {"actor_layer": True},
+        },
+        "examples": _clips(1, known_share=0.0, layout_share=(1.0, 1.0), geometry_shares=(0.0, 1.0, 0.0), **told),
+        "sensor_turns": (0, 1, 0, 1, 0, 2),
+        "streets": streets | {"weather_share": 0.4},
+        "reuse": {"pool_batches": 300, "passes": 4},
+        "steps": 2400,
+        "batch": 8,
+        "optimizer": _muon(2e-3, 0.1),
+    }
+    sampler = {"steps": 4, "frames": 5, "trained_context_noise": 0.3}
+    causal = stages["causal"] | {
+        "objective": _flow("teacher_forcing:TeacherForcing", sampler=sampler, history="block", sink_gap=_SINK_GAP),
+        "examples": _clips(9, known_frames=(1, 1, 2, 3, 4, 5, 6, 7), layout_share=(0.95, 0.2), **told),
+        "sensor_turns": (0, 1, 0, 0, 1, 0, 0, 1, 0, 2),
+        "streets": streets | {"weather_share": 0.2},
+        "reuse": {"pool_batches": 250, "passes": 4},
+        "steps": 5000,
+        "batch": 2,
+        "optimizer": _muon(1e-3, 0.8),
+    }
+    layout = {
+        "model": {"layout": {}},
+        "objective": {"name": "lidarverse_jax.objectives.layout:layout_flow"},
+        "examples": {"name": "lidarverse_jax.training.graph_examples:Situations"},
+        "sensor_turns": (0,),
+        "steps": 5000,
+        "batch": 64,
+        "optimizer": _muon(3e-3, 0.7),
+    }
+    return {"controls_tokenizer": tokenizer, "controls_stills": stills, "controls_causal": causal, "layout": layout}
 
 
 def get_config() -> ConfigDict:
@@ -113,7 +166,8 @@ def get_config() -> ConfigDict:
             "optimizer": _muon(1.5e-3, 0.8),
         },
     }
-    order = ("tokenizer", "stills", "teacher", "causal")
+    stages |= _with_controls(stages)
+    order = tuple(stages)
     return ConfigDict(
         {
             "model": model,

@@ -46,7 +46,7 @@ def compensated(scan: Scan, sensor: Sensor, motion: Pose, pose_phase: float) -> 
     return dataclasses.replace(scan, points_m=points_m)
 
 
-def _rescaled(scan: Scan, factor: float, dtype: type) -> Scan:
+def rescaled(scan: Scan, factor: float, dtype: type) -> Scan:
     if scan.intensity is None or factor == 1:
         return scan
     return dataclasses.replace(scan, intensity=(scan.intensity.astype(np.float64) * factor).astype(dtype))
@@ -56,7 +56,7 @@ def as_measured(drive: Drive) -> Drive:
     """A calibrated drive with its compensation undone, and with 1 as the intensity of a strong return."""
 
     def measured(scan: Scan, position: int) -> Scan:
-        scan = _rescaled(scan, 1 / (drive.intensity_scale or 1), np.float64)  # so that it comes back exactly
+        scan = rescaled(scan, 1 / (drive.intensity_scale or 1), np.float64)  # so that it comes back exactly
         if not drive.compensated or drive.pose_phase is None:
             return scan
         assert drive.sensor is not None
@@ -74,4 +74,4 @@ def as_recorded(drive: Drive, scan: Scan, position: int) -> Scan:
     if drive.compensated and drive.pose_phase is not None:
         assert drive.sensor is not None and drive.motion is not None
         scan = compensated(scan, drive.sensor, drive.motion[position], drive.pose_phase)
-    return _rescaled(scan, drive.intensity_scale or 1, np.float32)
+    return rescaled(scan, drive.intensity_scale or 1, np.float32)

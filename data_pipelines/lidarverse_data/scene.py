@@ -2,14 +2,60 @@
 
 import dataclasses
 import functools
+import re
 from collections.abc import Iterable
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from jaxtyping import Bool, Float
 from numpy.typing import ArrayLike
 
 from lidarverse_data.errors import InputError
+from lidarverse_data.poses import namespace
+
+SHAPE_SLICES = 6
+
+
+class ObjectClass(NamedTuple):
+    size_m: tuple[float, float, float]
+    height: tuple[float, ...]  # of each slice of its usual shape
+    width: tuple[float, ...] = (1.0,) * SHAPE_SLICES
+    names: str = ""  # other words for it
+
+
+CLASSES = {
+    "car": ObjectClass((4.5, 1.9, 1.6), (0.65, 0.95, 1, 1, 0.7, 0.55), names="vehicle sedan suv taxi van"),
+    "truck": ObjectClass((7.5, 2.4, 3.0), (1, 1, 1, 1, 1, 0.8), names="lorry"),
+    "bus": ObjectClass((11.5, 2.55, 3.2), (1,) * SHAPE_SLICES, names="coach"),
+    "cyclist": ObjectClass((1.8, 0.7, 1.75), (0.5, 0.6, 1, 1, 0.7, 0.5), (0.3, 0.5, 1, 1, 0.8, 0.3), "bicycle bike"),
+    "pedestrian": ObjectClass((0.7, 0.7, 1.75), (0.6, 0.85, 1, 1, 0.85, 0.6), (0.5, 0.9, 1, 1, 0.9, 0.5), "person"),
+}
+
+
+def class_of(word: str) -> str | None:
+    return next((name for name, own in CLASSES.items() if word.strip().lower() in (name, *own.names.split())), None)
+
+
+def usual_shape(label: str) -> Float[np.ndarray, "slices 2"]:
+    """That of the most particular class that a dataset's label names, such as `vehicle.bus.rigid`, or a plain box."""
+    named = [name for name in map(class_of, re.findall("[a-z]+", label.lower())) if name]
+    own = CLASSES[max(named, key=list(CLASSES).index, default="bus")]
+    return np.stack([own.height, own.width], axis=1)
+
+
+def overlapping(
+    centre_m: Float[Any, "*b m 2"], yaw_rad: Float[Any, "*b m"], size_m: Float[Any, "*#b m 2"]
+) -> Bool[Any, "*b m m"]:
+    """Which rectangles on the ground overlap which others: no side of either separates them."""
+    xp = namespace(centre_m, yaw_rad)
+    offset_m = (
+        (centre_m[..., None, :, :] - centre_m[..., None, :]) @ xp.asarray([1, 1j]) * xp.exp(-1j * yaw_rad)[..., None]
+    )
+    turn_rad = yaw_rad[..., None, :] - yaw_rad[..., None]
+    cos, sin, length_m, width_m = abs(xp.cos(turn_rad)), abs(xp.sin(turn_rad)), size_m[..., 0], size_m[..., 1]
+    along = 2 * abs(offset_m.real) < length_m[..., None] + cos * length_m[..., None, :] + sin * width_m[..., None, :]
+    across = 2 * abs(offset_m.imag) < width_m[..., None] + sin * length_m[..., None, :] + cos * width_m[..., None, :]
+    return along & across & xp.swapaxes(along & across, -1, -2) & ~xp.eye(yaw_rad.shape[-1], dtype=bool)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -21,6 +67,9 @@ class Boxes:
     track: tuple[str, ...]
     label: tuple[str, ...]
     moving: Bool[np.ndarray, " m"]
+    # Coarse shapes, which a simulation then holds to. Each slice, from the rear to the front, has a share of the box's
+    # height and of its width. Zeros are no shape.
+    shape: Float[np.ndarray, "m slices 2"] = None  # type: ignore[assignment]
 
     def __post_init__(self) -> None:
         count = len(self.track)
@@ -29,15 +78,39 @@ class Boxes:
             raise InputError(f"Boxes of {count} tracks have shapes {shapes}; expected a 4x4 pose and 3 sizes for each.")
         if not (np.isfinite(self.world_from_box).all() and np.isfinite(self.size_m).all() and (self.size_m > 0).all()):
             raise InputError(f"Boxes {self.track[:9]} hold a bad number; expected finite poses and positive sizes.")
+        if self.shape is None:
+            object.__setattr__(self, "shape", np.broadcast_to(0.0, (count, SHAPE_SLICES, 2)))
+        elif np.shape(self.shape) != (count, SHAPE_SLICES, 2) or not (np.abs(self.shape - 0.5) <= 0.5).all():
+            raise InputError(
+                f"Boxes {self.track[:9]} have bad shapes; expected {SHAPE_SLICES} pairs from 0 to 1 for each."
+            )
 
     def __len__(self) -> int:
         return len(self.track)
+
+    def __getitem__(self, which: Bool[np.ndarray, " m"] | list[int]) -> Self:
+        index, fields = np.arange(len(self))[which], (getattr(self, field.name) for field in dataclasses.fields(self))
+        return type(self)(*(x[index] if isinstance(x, np.ndarray) else tuple(x[i] for i in index) for x in fields))  # type: ignore[arg-type]
+
+    def __add__(self, other: Self) -> Self:
+        pairs = ((getattr(self, field.name), getattr(other, field.name)) for field in dataclasses.fields(self))
+        return type(self)(*(np.concatenate([a, b]) if isinstance(a, np.ndarray) else (*a, *b) for a, b in pairs))  # type: ignore[arg-type]
+
+    @property
+    def has_shape(self) -> Bool[np.ndarray, " m"]:
+        return np.asarray(self.shape.any(axis=(1, 2)))
+
+    def shaped(self) -> Self:
+        """Those that have no shape take their class's."""
+        usual = np.reshape([usual_shape(label) for label in self.label], self.shape.shape)
+        return dataclasses.replace(self, shape=np.where(self.has_shape[:, None, None], self.shape, usual))
 
     def to_json(self) -> list[dict[str, Any]]:
         columns = self.track, self.label, self.moving.tolist(), self.size_m.tolist(), self.world_from_box[:, :3]
         return [
             {"track": track, "label": label, "moving": moving, "size_m": size_m, "pose": pose.ravel().tolist()}
-            for track, label, moving, size_m, pose in zip(*columns, strict=True)
+            | ({"shape": shape.tolist()} if shape.any() else {})
+            for track, label, moving, size_m, pose, shape in zip(*columns, self.shape, strict=True)
         ]
 
     @classmethod
@@ -49,6 +122,7 @@ class Boxes:
             tuple(str(box["track"]) for box in boxes),
             tuple(str(box["label"]) for box in boxes),
             np.array([box["moving"] for box in boxes], bool),
+            np.reshape([box.get("shape", np.zeros((SHAPE_SLICES, 2))) for box in boxes], (len(boxes), SHAPE_SLICES, 2)),
         )
 
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float
 
+from lidarverse_data.actions import Actions
 from lidarverse_data.archives import read_bytes
 from lidarverse_data.errors import InputError, reading
 from lidarverse_data.poses import from_euler
@@ -126,3 +127,21 @@ def read_timed_poses(path: Path) -> tuple[Poses, Times | None]:
 def read_poses(path: Path | str) -> Poses:
     """Sensor-to-world poses in KITTI's form, in TUM's, or as CSV with named columns."""
     return read_timed_poses(Path(path))[0]
+
+
+def read_actions(path: Path | str) -> Actions:
+    """Rows of speed in m/s and steering in degrees, or of the columns and units that a header names."""
+    path, expected = Path(path), "a speed in m/s and a steering angle in degrees on each line"
+    rows = _body(lines := read_lines(path, expected))
+    above = [line.text.lower() for line in lines if rows and line.number < rows[0].number]
+    header = next((text for text in reversed(above) if "speed" in text and "steer" in text), "speed steering")
+    cells = re.split(r"[,;|\t]" if re.search(r"[,;|\t]", header) else r"\s+(?![\s(\[])", header.strip("# "))
+    names = [cell for cell in cells if cell.strip()]
+    columns = [next(i for i, name in enumerate(names) if word in name) for word in ("speed", "steer")]
+    if columns[0] == columns[1] or not rows or len(names) != len(rows[0].words):  # it was a title
+        names, columns = ["speed", "steering"], [0, 1]
+    speed, steering = _numbers(path, rows, (len(names),), expected, columns).T
+    speed_unit = re.sub("[^a-z]", "", names[columns[0]])
+    per_mps = 3.6 if re.search("kmh|kph", speed_unit) else 3600 / 1609.344 if "mph" in speed_unit else 1
+    with reading(path, expected):
+        return Actions(speed / per_mps, steering if "rad" in names[columns[1]] else np.deg2rad(steering))

@@ -38,6 +38,8 @@ class Window(NamedTuple):
     sweeps: Sweep  # float64
     boxes: list[Boxes]
     map: Map  # around the middle scan
+    intensity: Float[np.ndarray, "t h w"] | None
+    drive: str  # as FORMAT/NAME
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,7 +49,8 @@ class Windows:
     source: epath.Path
     records: Any
     sensors: tuple[Sensor, ...]
-    runs: np.ndarray  # for each: its first record, its first window, and its sensor
+    runs: np.ndarray  # for each: its first record, its first window, its sensor and its drive
+    drives: tuple[str, ...]
     count: int
     frames: int
 
@@ -55,13 +58,15 @@ class Windows:
         return self.count
 
     def __getitem__(self, index: int) -> Window:
-        record, window, sensor = self.runs[np.searchsorted(self.runs[:, 1], index, side="right") - 1].tolist()
+        record, window, sensor, drive = self.runs[np.searchsorted(self.runs[:, 1], index, side="right") - 1].tolist()
         with reading(self.source, "the records that `lidarverse prepare` wrote"):
             scans = [self.records[record + index - window + frame] for frame in range(self.frames)]
         poses = [np.array([scan[name] for scan in scans]) for name in Sweep._fields]
         boxes = [Boxes.from_json(json.loads(scan["boxes"])) for scan in scans]
         vector_map = Map.from_segments(scans[len(scans) // 2]["map_m"])
-        return Window(self.sensors[sensor], np.array([s["range_m"] for s in scans]), Sweep(*poses), boxes, vector_map)
+        range_m, flat = np.array([scan["range_m"] for scan in scans]), np.concatenate([s["intensity"] for s in scans])
+        intensity = flat.reshape(range_m.shape).astype(np.float32) if flat.size == range_m.size else None
+        return Window(self.sensors[sensor], range_m, Sweep(*poses), boxes, vector_map, intensity, self.drives[drive])
 
 
 class TrainingSet:
@@ -93,8 +98,9 @@ class TrainingSet:
                 f"expected at least a clip's {frames}. Prepare longer drives, or train on shorter clips."
             )
         counts = np.maximum(lengths - frames + 1, 0)
-        runs = np.stack([np.cumsum(lengths) - lengths, np.cumsum(counts) - counts, sensors], axis=1)[counts > 0]
-        return Windows(self.folder, self._records[split], self.sensors, runs, int(counts.sum()), frames)
+        columns = np.cumsum(lengths) - lengths, np.cumsum(counts) - counts, sensors, np.arange(len(lengths))
+        runs, drives = np.stack(columns, axis=1)[counts > 0], tuple(run["drive"] for run in self.splits[split])
+        return Windows(self.folder, self._records[split], self.sensors, runs, drives, int(counts.sum()), frames)
 
 
 def mixture(data: str) -> list[tuple[TrainingSet, float]]:

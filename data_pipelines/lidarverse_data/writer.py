@@ -20,7 +20,7 @@ POINT_FIELDS = ("row", "column", "time_s", "measured")
 _FILES = (
     *(f"scans/[0-9]*.{suffix}" for suffix in get_args(CloudFormat)),
     "fields/[0-9]*.npz",
-    *("poses.txt", "motion.txt", "times.txt", "sensor.json", "scene.json", "run.json", "preview.gif"),
+    *("poses.txt", "motion.txt", "times.txt", "sensor.json", "scene.json", "graph.json", "run.json", "preview.gif"),
 )
 
 
@@ -45,6 +45,8 @@ def _write_description(folder: Path, drive: Drive) -> None:
     np.savetxt(folder / "times.txt", drive.clock_s(), "%.9f")
     if drive.sensor is not None:
         _write_json(folder / "sensor.json", drive.sensor.to_json())
+    if "graph" in drive.run:
+        _write_json(folder / "graph.json", drive.run["graph"], indent=1)
     boxes = drive.boxes and {
         str(frame): boxes.to_json() for frame, boxes in zip(drive.frames, drive.boxes, strict=True)
     }

@@ -19,6 +19,7 @@ for verb in (
     simulate.generate,
     simulate.forecast,
     simulate.resimulate,
+    simulate.edit,
     drives.inspect,
     drives.convert,
     training.prepare,

@@ -27,6 +27,7 @@ def _extractor(name: str | None) -> Any:
         return name and pkgutil.resolve_name(name)
 
 
+@options.grouped
 def evaluate(
     paths: Annotated[list[Path] | None, Argument(metavar="[PREDICTED TRUE | DRIVE...]", help="Drives.")] = None,
     protocol: Annotated[
@@ -50,15 +51,11 @@ def evaluate(
     extractor: Annotated[str | None, Option(metavar="MODULE:NAME", help="Features for a Fréchet distance.")] = None,
     out: Annotated[str | None, Option(metavar="DIR", help="Also write JSON, Markdown and a plot; and resume.")] = None,
     shard: Annotated[str | None, Option(metavar="I/N", help="This host's part of the windows.")] = None,
-    model: options.ModelName = "mini",
+    sampling: options.Sampling = options.Sampling(),
     seed: options.Seed = 0,
     sensor: Annotated[
         str | None, Option(metavar="NAME|FILE", help="The grid, if not the drives' or the model's.")
     ] = None,
-    steps: options.Steps = None,
-    guidance: options.Guidance = None,
-    kv_frames: options.KvFrames = None,
-    precision: options.Precision = None,
     no_fuse: Annotated[bool, Option("--no-fuse", help="Leave the row fused out.")] = False,
     drive: options.DriveName = None,
     topic: options.Topic = None,
@@ -84,8 +81,7 @@ def evaluate(
             pair = lv.read_drive(paths[0]), lv.read_drive(paths[1], drive, topic)
             report: Any = runs.compare(*pair, sensor=grid, temporal_every=temporal_every, extractor=features)
     else:
-        lv.use_compilation_cache()
-        loaded = lv.load(model).with_options(steps=steps, guidance=guidance, kv_frames=kv_frames, precision=precision)
+        loaded = sampling.load()
         rules = Protocol(protocol, frames, observed, condition, temporal_every, seed, not no_fuse)
         choice = runs.Choice(frame_numbers(f"{starts.rstrip(',')},") if starts else (), windows, longest)
         subjects = runs.recorded([found for path in paths for found in find_drives(path, drive, topic)])

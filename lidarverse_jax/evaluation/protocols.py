@@ -89,9 +89,10 @@ class Protocol:
 
 def _reconstructed(model: Model, window: Drive) -> Iterator[tuple[Scan, scores.Scores]]:
     assert model.config is not None
-    config, own = model.config.with_precision(model.precision), sensor_of(window)
-    grid = config.sensor.mounted_like(own)
-    true_m = np.array([resample(scan.range_image(own), own, grid) for scan in window.scans()])
+    own = sensor_of(window)
+    config = model.config.grid_for(own).with_precision(model.precision)
+    mounted = config.mounted_like(own)
+    true_m, grid = np.array([codec.image_of(mounted, scan, own) for scan in window.scans()]), mounted.sensor
     for given_m, made_m, returns in zip(
         true_m, *jax.device_get(_reconstruct(config, model.networks["tokenizer"], true_m)), strict=True
     ):
@@ -131,7 +132,7 @@ def _predictions(
         if generated is not None:
             rows["model"] = generated
         if generated is not None and protocol.fuse:
-            both = fuse(caster, place[frame], cast, generated.range_image(caster.sensor)).scan(caster.sensor)
+            both = fuse(caster, place[frame], cast, generated).scan(caster.sensor)
             rows["fused"] = generated if protocol.condition == "map" else both  # from a map, nothing is observed
         yield rows | {"real": window.scan(frame)}, figures
 

@@ -1,13 +1,13 @@
 """Spatial memory, voxels and actors together: how scans enter it, and the geometry images that it gives."""
 
 import dataclasses
+import functools
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from lidarverse_data.geometry import lift
 from lidarverse_data.poses import Sweep
 from lidarverse_data.sensor import Sensor
 from lidarverse_jax.memory import voxel_cache
@@ -15,6 +15,10 @@ from lidarverse_jax.memory.actors import Actors, moving_slot
 from lidarverse_jax.memory.voxel_cache import CacheConfig, VoxelCache
 from lidarverse_jax.rendering.layout import BoxSlots
 from lidarverse_jax.rendering.points import RangeImages, fill_holes, finish
+
+# Around a box, within which points are its object's. Generated surfaces stray, and where a sweep starts and ends, an
+# object is seen before and after its box's time.
+_MARGIN_M, _CLEARANCE_M = (0.6, 0.3, 0.3), 0.12
 
 
 class Scans(NamedTuple):
@@ -40,13 +44,23 @@ class SpatialMemory:
     clip_to_fan: bool = True
     drop_moving: bool = True
     hole_pixels: int = 0
+    actor_layer: bool = False
+    shaded: bool = False
 
     def empty(self, voxels: int, frozen_frames: int = 0, block_frames: int = 4) -> World:
-        cache = VoxelCache.empty(self.cache, self.sensor, voxels, block_frames)
+        cache = VoxelCache.empty(self.cache, self.sensor, voxels, block_frames, self.shaded)
         return World(cache, Actors.empty(Actors.room(self.sensor, frozen_frames)))
 
     def remember(self, world: World, scans: Scans) -> World:
-        """One update of the rolling cache."""
+        """One update of the rolling cache. The actor layer takes what moves out of it, the newest scan included."""
+        if self.actor_layer:
+            slot = moving_slot(self.sensor, scans.sweeps, scans.range_m, scans.boxes.grown(_MARGIN_M, _CLEARANCE_M))
+            last = jnp.where(scans.valid, jnp.arange(len(scans.valid)), 0).max()[None]
+            newest = jax.tree.map(lambda x: jnp.asarray(x)[last], (scans.sweeps, scans.range_m, slot, scans.boxes))
+            actors = world.actors.renewed(self.sensor, *newest)
+            actors = jax.tree.map(functools.partial(jnp.where, scans.valid.any()), actors, world.actors)
+            scans = scans._replace(range_m=jnp.where(slot >= 0, 0, scans.range_m))
+            return self._update(world._replace(actors=actors), self.cache, scans, None, forget=True)
         moving = moving_slot(self.sensor, scans.sweeps, scans.range_m, scans.boxes) >= 0 if self.drop_moving else None
         return self._update(world, self.cache, scans, moving, forget=True)
 
@@ -54,8 +68,7 @@ class SpatialMemory:
         """Trust these scans at once, and for good. Points in moving boxes become actors, or are dropped."""
         slot = moving_slot(self.sensor, scans.sweeps, scans.range_m * scans.valid[:, None, None], scans.boxes)
         if keep_actors:
-            world_m = lift(self.sensor, scans.sweeps, scans.range_m)
-            world = world._replace(actors=world.actors.add(world_m, slot, scans.boxes))
+            world = world._replace(actors=world.actors.add(self.sensor, scans.sweeps, scans.range_m, slot, scans.boxes))
         return self._update(world, self.cache.frozen(), scans, slot >= 0, forget=False)
 
     def _update(self, world: World, config: CacheConfig, scans: Scans, moving: Array | None, *, forget: bool) -> World:
@@ -64,12 +77,17 @@ class SpatialMemory:
         )
         return world._replace(voxels=voxels)
 
+    def erase(self, world: World, boxes: BoxSlots) -> World:
+        """Forget what stands in one frame's boxes."""
+        grown = boxes.grown(_MARGIN_M, _CLEARANCE_M)
+        return world._replace(voxels=voxel_cache.erase(world.voxels, lambda point_m: grown.holding(point_m) >= 0))
+
     def move_origin(self, world: World, to_m: Float[Array, " 3"]) -> World:
         return world._replace(voxels=voxel_cache.move_origin(world.voxels, to_m))
 
     def render(self, world: World, sweeps: Sweep, boxes: BoxSlots) -> RangeImages:
         canvas = voxel_cache.render(world.voxels, self.cache, self.sensor, sweeps, clip_to_fan=self.clip_to_fan)
-        canvas = world.actors.draw(canvas, self.sensor, sweeps, boxes, clip_to_fan=self.clip_to_fan)
+        canvas = world.actors.draw(canvas, self.sensor, sweeps, boxes, clip_to_fan=self.clip_to_fan, shaded=self.shaded)
         return finish(fill_holes(canvas, self.hole_pixels))
 
     def observe(self, world: World, clip: Scans, observed: Array | int) -> World:

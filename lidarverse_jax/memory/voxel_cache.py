@@ -7,7 +7,8 @@ themselves up in that table, so the cost follows what is in reach. Most candidat
 import dataclasses
 import functools
 import math
-from typing import Literal, NamedTuple, Self
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -20,6 +21,7 @@ from lidarverse_jax.memory.hash_table import HashTable, Keys, key_of
 from lidarverse_jax.memory.voxel_store import Voxels, VoxelStore, as_bounds, bounds_of, relative_to
 from lidarverse_jax.rendering.loops import Turn, for_each, take
 from lidarverse_jax.rendering.points import Canvas, RangeImages, blank, draw_points
+from lidarverse_jax.rendering.shading import shade_of
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,11 +47,12 @@ class CacheConfig:
 class Points(NamedTuple):
     point_m: Components
     observations: Int[Array, "*n"]  # 0 where there is none
+    shade: Int[Array, "*n"] | None = None
 
     @classmethod
-    def none(cls, *shape: int) -> Self:
+    def none(cls, *shape: int, shaded: bool) -> Self:
         x, y, z = (jnp.zeros(shape, jnp.float32) for _ in range(3))
-        return cls((x, y, z), jnp.zeros(shape, jnp.int32))
+        return cls((x, y, z), *(jnp.zeros(shape, jnp.int32) for _ in range(1 + shaded)))
 
 
 class VoxelCache(NamedTuple):
@@ -60,13 +63,15 @@ class VoxelCache(NamedTuple):
     overflow: Int[Array, ""]  # voxels that were lost for want of room, other than those far behind
 
     @classmethod
-    def empty(cls, config: CacheConfig, sensor: Sensor, capacity: int, block_frames: int = 4) -> Self:
+    def empty(
+        cls, config: CacheConfig, sensor: Sensor, capacity: int, block_frames: int = 4, shaded: bool = False
+    ) -> Self:
         """A cache for updates of `block_frames` scans."""
         pixels = sensor.rows * sensor.columns
         return cls(
-            store=VoxelStore.empty(capacity),
-            candidates=Points.none(config.candidate_updates, block_frames * pixels),
-            latest=Points.none(pixels) if config.include_latest else None,
+            store=VoxelStore.empty(capacity, shaded=shaded),
+            candidates=Points.none(config.candidate_updates, block_frames * pixels, shaded=shaded),
+            latest=Points.none(pixels, shaded=shaded) if config.include_latest else None,
             frames=jnp.zeros((), jnp.int32),
             overflow=jnp.zeros((), jnp.int32),
         )
@@ -100,11 +105,12 @@ def render(cache: VoxelCache, config: CacheConfig, sensor: Sensor, sweeps: Sweep
 
     def draw(canvas: Canvas, points: Points) -> Canvas:
         valid = (points.observations > 0) & _within(points.point_m, sweeps.world_from_start, config.radius_m)
-        return draw_points(canvas, sensor, sweeps, points.point_m, valid, clip_to_fan=clip_to_fan)
+        return draw_points(canvas, sensor, sweeps, points.point_m, valid, clip_to_fan=clip_to_fan, shade=points.shade)
 
     def draw_chunks(turn: Turn, canvas: Canvas) -> Canvas:
         voxels = jax.tree.map(turn.take, cache.store.voxels)
-        return draw(canvas, jax.tree.map(jnp.ravel, Points(voxels.point_m, voxels.observations * turn.live[:, None])))
+        points = Points(voxels.point_m, voxels.observations * turn.live[:, None], voxels.shade)
+        return draw(canvas, jax.tree.map(jnp.ravel, points))
 
     canvas = for_each(chunks_in_reach(cache, config, sweeps.world_from_start), draw_chunks, blank(sensor, sweeps))
     return draw(canvas, cache.latest) if cache.latest and config.include_latest else canvas
@@ -160,6 +166,7 @@ def _insert(
     cache: VoxelCache,
     config: CacheConfig,
     point_m: Components,
+    shade: Int[Array, " n"] | None,
     hit: Bool[Array, " n"],
     valid: Bool[Array, " t"],
     poses: Float[Array, "t 4 4"],
@@ -174,7 +181,7 @@ def _insert(
     heir = table.find(_key(config, cache.candidates.point_m), waiting > 0)
     observations = jnp.asarray(observations).at[heir].add(waiting, mode="drop")
     source_frame = jnp.repeat(cache.frames + jnp.cumsum(valid) - 1, count // len(valid))
-    hits = Voxels(point_m, observations, jnp.zeros_like(frame), source_frame)
+    hits = Voxels(point_m, observations, jnp.zeros_like(frame), source_frame, shade)
 
     touched = cache.store.near(bounds_of(point_m, hit)[None], 3 * config.voxel_m)
     store, taken = _refresh(cache.store, config, table, hits, touched)
@@ -188,7 +195,7 @@ def _insert(
     unclaimed = cache.candidates._replace(observations=waiting * (heir == count))
     return cache._replace(
         store=store,
-        candidates=jax.tree.map(aged, unclaimed, Points(point_m, observations * (speaks & ~taken & ~confirmed))),
+        candidates=jax.tree.map(aged, unclaimed, Points(point_m, observations * (speaks & ~taken & ~confirmed), shade)),
         frames=cache.frames + valid.sum(),
         overflow=cache.overflow + lost + (hit & (speaker == count)).sum(),
     )
@@ -218,8 +225,21 @@ def update(
     if config.clear_free_space:
         sweep = jax.tree.map(lambda pose: pose[last], sweeps)
         cache = clear_free_space(cache, config, sensor, sweep, static_m[last], valid.any())
+    shade = None if cache.candidates.shade is None else shade_of(range_m)
     if config.include_latest:
-        newest = jax.tree.map(lambda x: x[last].ravel(), Points(world_m, (range_m > 0).astype(jnp.int32)))
+        newest = jax.tree.map(lambda x: x[last].ravel(), Points(world_m, (range_m > 0).astype(jnp.int32), shade))
         cache = cache._replace(latest=jax.tree.map(functools.partial(jnp.where, valid.any()), newest, cache.latest))
-    point_m, hit = jax.tree.map(jnp.ravel, (world_m, static_m > 0))
-    return _insert(cache, config, point_m, hit, valid, sweeps.world_from_start, forget)
+    point_m, shade, hit = jax.tree.map(jnp.ravel, (world_m, shade, static_m > 0))
+    return _insert(cache, config, point_m, shade, hit, valid, sweeps.world_from_start, forget)
+
+
+def erase(cache: VoxelCache, doomed: Callable[[Components], Bool[Array, "*n"]]) -> VoxelCache:
+    """Forget every point for which `doomed` holds."""
+
+    def without(points: Any) -> Any:
+        return points._replace(observations=points.observations * ~doomed(points.point_m))
+
+    store, _ = cache.store.edit(cache.store.filled > 0, lambda voxels, _: (without(voxels), None), None)
+    return cache._replace(
+        store=store, candidates=without(cache.candidates), latest=cache.latest and without(cache.latest)
+    )

@@ -23,6 +23,7 @@ class Voxels(NamedTuple):
     observations: Int[Array, "*n"]  # 0 for an unused or removed voxel
     misses: Int[Array, "*n"]
     source_frame: Int[Array, "*n"]
+    shade: Int[Array, "*n"] | None = None
 
 
 def relative_to(point_m: Components, origin_m: Float[Array, " 3"]) -> Components:
@@ -50,10 +51,12 @@ class VoxelStore(NamedTuple):
     filled: Int[Array, " chunks"]  # how many voxels each holds
 
     @classmethod
-    def empty(cls, capacity: int) -> Self:
+    def empty(cls, capacity: int, *, shaded: bool = False) -> Self:
         """The capacity is rounded up to whole chunks."""
         chunks = -(-capacity // CHUNK)
-        x, y, z, *counters = (jnp.zeros((chunks, CHUNK), dtype) for dtype in [jnp.float32] * 3 + [jnp.int32] * 3)
+        x, y, z, *counters = (
+            jnp.zeros((chunks, CHUNK), dtype) for dtype in [jnp.float32] * 3 + [jnp.int32] * (3 + shaded)
+        )
         return cls(
             Voxels((x, y, z), *counters), jnp.full((chunks, 4), jnp.inf, jnp.float32), jnp.zeros(chunks, jnp.int32)
         )

@@ -5,13 +5,18 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from lidarverse_data.geometry import in_range
+from lidarverse_data.scan import Scan
+from lidarverse_data.sensor import Sensor
 from lidarverse_jax.memory.ring import Ring
 from lidarverse_jax.models.config import ModelConfig
 from lidarverse_jax.models.dit import Latents
 from lidarverse_jax.models.tokenizer import Stream, Tokenizer
+from lidarverse_jax.rendering.resample import resample
+from lidarverse_jax.rendering.shading import BRIGHTEST, shade_of, shaded, shaded_image, to_shade
 
 Variables = Any  # Linen collections
 Clips = Float[Array, "b t rows columns"]
@@ -22,16 +27,27 @@ def _limits(config: ModelConfig) -> tuple[float, float]:
     return (math.log(low), math.log(high)) if config.conventions.log_range else (low, high)
 
 
+def image_of(config: ModelConfig, scan: Scan, sensor: Sensor) -> Float[np.ndarray, "rows columns"]:
+    """A scan of that sensor on the model's grid, shaded if the model takes intensity."""
+    keep_shade = config.tokenizer.intensity
+    range_m = shaded_image(scan, sensor) if keep_shade else scan.range_image(sensor)
+    return resample(range_m, sensor, config.sensor, keep_shade=keep_shade)
+
+
 def to_pixels(
     config: ModelConfig, range_m: Float[Array, "*shape"], *, true_mask: bool = True
-) -> Float[Array, "*shape 2"]:
-    """The tokenizer's input: range in [-1, 1], and a mask. Returns out of range are dropped, not clamped."""
+) -> Float[Array, "*shape c"]:
+    """The tokenizer's input: range in [-1, 1], a mask and, if it takes one, the range's shade in [0, 1].
+
+    Returns out of range are dropped, not clamped.
+    """
     valid, (low, high) = in_range(config.sensor, range_m), _limits(config)
+    shade = [valid * shade_of(range_m) / BRIGHTEST] if config.tokenizer.intensity else []
     range_m = jnp.where(valid, range_m, config.sensor.min_range_m)
     x = jnp.where(
         valid, 2 * ((jnp.log(range_m) if config.conventions.log_range else range_m) - low) / (high - low) - 1, -1
     )
-    return jnp.stack([x, (valid if true_mask else x > -0.98).astype(x.dtype)], axis=-1)
+    return jnp.stack([x, (valid if true_mask else x > -0.98).astype(x.dtype), *shade], axis=-1)
 
 
 def to_metres(config: ModelConfig, x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
@@ -56,7 +72,7 @@ def encode(
 
 def decode_pixels(
     config: ModelConfig, tokenizer: Variables, latents: Latents, stream: Stream = Stream()
-) -> tuple[Float[Array, "b t rows columns 2"], Ring]:
+) -> tuple[Float[Array, "b t rows columns c"], Ring]:
     latents = latents * tokenizer["tables"]["latent_std"] + tokenizer["tables"]["latent_mean"]
     return run_tokenizer(config, tokenizer, "decode", latents, stream)
 
@@ -67,7 +83,13 @@ def decode(
     """The result is neither clamped nor gated: it is what the voxel cache takes."""
     pixels, ring = decode_pixels(config, tokenizer, latents, stream)
     x, logit = pixels[..., 0], pixels[..., 1]
-    return jnp.where((logit >= 0) & (x > -1 + 1e-5), to_metres(config, x), 0), ring
+    range_m = jnp.where((logit >= 0) & (x > -1 + 1e-5), to_metres(config, x), 0)
+    return shaded(range_m, to_shade(pixels[..., 2])) if config.tokenizer.intensity else range_m, ring
+
+
+def intensity_error(decoded: Float[Array, "*shape c"], true: Float[Array, "*shape c"]) -> Float[Array, "*shape"]:
+    """It is 0 where the intensity is unknown, and for a tokenizer that has none."""
+    return ((true[..., 2:] > 0) * jnp.abs(decoded - true)[..., 2:]).sum(axis=-1)
 
 
 def gate(config: ModelConfig, range_m: Float[Array, "*shape"]) -> Float[Array, "*shape"]:

@@ -44,6 +44,9 @@ class DiTConfig:
     patch: tuple[int, int] = (1, 2)
     text_width: int = 1024  # 0 builds no cross-attention
     sensors: int = 3
+    ego_state: bool = False
+    # Rotary positions count the cells of a latent grid of this size, so a ray keeps its position on any other grid.
+    rope_grid: tuple[int, int] | None = None
     rope_extrapolation: tuple[float, float, float] = (1.0, 3.0, 3.0)  # time, rows, columns
     time_scale: float = 0.001  # the sinusoids see 1000 sigma times this
     predicts: Literal["velocity", "clean"] = "velocity"
@@ -60,21 +63,23 @@ class Conditions(NamedTuple):
     known: Bool[Array, "b t"]  # observed frames, which come clean
     sensor: Int[Array, " b"]
     text: Float[Array, "b words text_width"] | None = None
+    ego: Float[Array, "b t features"] | None = None
 
     def without(self, name: Literal["layout", "geometry", "text"]) -> Self:
         return self._replace(**{name: jnp.zeros_like(getattr(self, name))})
 
     def frames(self, index: Int[Array, " t"] | np.ndarray) -> Self:
-        return self._replace(layout=self.layout[:, index], geometry=self.geometry[:, index], known=self.known[:, index])
+        each = {name: getattr(self, name) for name in ("layout", "geometry", "known", "ego")}
+        return self._replace(**jax.tree.map(lambda x: x[:, index], each))
 
 
 def rotary_angles(config: DiTConfig, frames: Int[Array, " t"], rows: int, columns: int) -> Float[Array, "t n half"]:
     """For the tokens of a grid of latents. Row and column positions count latent cells, not tokens."""
     head = config.width // config.heads
     sizes = head - 4 * (head // 6), 2 * (head // 6), 2 * (head // 6)
-    positions = jnp.meshgrid(
-        frames, jnp.arange(0, rows, config.patch[0]), jnp.arange(0, columns, config.patch[1]), indexing="ij"
-    )
+    grid = zip((rows, columns), config.patch, config.rope_grid or (rows, columns), strict=True)
+    places = (jnp.arange(0, side, patch) * (counted / side) for side, patch, counted in grid)
+    positions = jnp.meshgrid(frames, *places, indexing="ij")
     parts = []
     for size, ratio, position in zip(sizes, config.rope_extrapolation, positions, strict=True):
         # The released weights were trained with these exponents rounded to bfloat16.
@@ -101,6 +106,7 @@ class DiT(nn.Module):
         self.embed = Linear(c.width)
         self.sensor_embedding = self.param("sensor_embedding", nn.initializers.zeros, (c.sensors, c.width))
         self.time_norm, self.time_in, self.time_out = nn.RMSNorm(), Linear(c.width), Linear(3 * c.width)
+        self.ego_in, self.ego_out = Linear(c.modulation_rank), Linear(3 * c.width, zero=True)
         self.head_modulation = Modulation(c.modulation_rank, parts=2)
         self.head = Linear(c.patch[0] * c.patch[1] * c.latent_channels)
 
@@ -110,6 +116,12 @@ class DiT(nn.Module):
         sinusoid = jnp.concatenate([jnp.cos(phase), jnp.sin(phase)], axis=-1).astype(c.dtype).astype(jnp.float32)
         embedding = self.time_norm(sinusoid) + jnp.take(self.sensor_embedding, sensor, axis=0)[:, None]
         return Timing(embedding, self.time_out(nn.silu(self.time_in(sinusoid))))
+
+    def ego_modulation(self, conditions: Conditions) -> Float[Array, "b t three_widths"]:
+        """It adds to the time embedding's share of every modulation, so those can still be tabulated."""
+        if conditions.ego is None or not self.config.ego_state:
+            return jnp.zeros((1, 1, 3 * self.config.width))
+        return self.ego_out(nn.silu(self.ego_in(conditions.ego)))
 
     def to_tokens(self, x: Latents, conditions: Conditions) -> Tokens:
         flags = jnp.pad(conditions.known[..., None, None, None], [(0, 0)] * 4 + [(0, 2)])  # two slots are always 0
@@ -135,6 +147,7 @@ class DiT(nn.Module):
     ) -> tuple[Latents, Any]:
         """The prediction, and what else `attend(q, k, v, *past)` returns. That and `past` are stacked by layer."""
         c, timing = self.config, self.timing(sigma, conditions.sensor)
+        timing = timing._replace(shared_modulation=timing.shared_modulation + self.ego_modulation(conditions))
         angle_rad = sharding.own_tokens(rotary_angles(c, positions, *x.shape[2:4]), 1)
         block: Any = Block if c.saved == "everything" else nn.remat(Block, prevent_cse=False, policy=_POLICIES[c.saved])
         in_axes = nn.broadcast, *[0] * len(past)

@@ -74,6 +74,7 @@ class Modulation(nn.Module):
 class Attention(nn.Module):
     heads: int
     fused: bool = False  # q, k and v come from one kernel
+    starts_silent: bool = False
 
     @nn.compact
     def __call__(self, x: Tokens, source: Array, mix: Callable[[Heads, Array, Array], Any]) -> tuple[Tokens, Any]:
@@ -85,7 +86,9 @@ class Attention(nn.Module):
             parts = [Linear(width, name=name)(u) for name, u in (("q", x), ("k", source), ("v", source))]
         q, k, v = (einops.rearrange(part, "b ... (heads d) -> b heads ... d", heads=self.heads) for part in parts)
         out, extra = mix(nn.RMSNorm(dtype=x.dtype, name="q_norm")(q), nn.RMSNorm(dtype=x.dtype, name="k_norm")(k), v)
-        return Linear(width, name="out")(einops.rearrange(out, "b heads t n d -> b t n (heads d)")), extra
+        return Linear(width, self.starts_silent, name="out")(
+            einops.rearrange(out, "b heads t n d -> b t n (heads d)")
+        ), extra
 
 
 class Block(nn.Module):
@@ -116,7 +119,8 @@ class Block(nn.Module):
         x += gate * update
         if context.text is not None:  # zero text adds exactly nothing, so no text skips the sub-layer
             h, gate = modulate(x, "cross_modulation")
-            x += gate * Attention(self.heads, name="cross_attention")(h, context.text.astype(x.dtype), over_text)[0]
+            attention = Attention(self.heads, starts_silent=True, name="cross_attention")
+            x += gate * attention(h, context.text.astype(x.dtype), over_text)[0]
         h, gate = modulate(x, "mlp_modulation")
         hidden = gelu(Linear(self.mlp_ratio * x.shape[-1], name="mlp_up")(h))
         return x + gate * Linear(x.shape[-1], name="mlp_down")(hidden), extra

@@ -91,6 +91,7 @@ class History(NamedTuple):
         conditions: Conditions,
         valid: Bool[Array, " t"],
         unit: Literal["frame", "block"],
+        sigma: float = 0.0,
     ) -> Self:
         """Add the valid frames. By `frame`, one call gives what a call for each frame would, each trimming the past."""
         held, kept, total = self.held, self.kept, self.held + valid.sum()
@@ -105,5 +106,5 @@ class History(NamedTuple):
             ]
             return jnp.concatenate(each, axis=2), _window(joined, total, kept)
 
-        _, entries = self._call(config, variables, attend, clean, jnp.zeros(clean.shape[:2]), conditions)
+        _, entries = self._call(config, variables, attend, clean, jnp.full(clean.shape[:2], sigma), conditions)
         return self._replace(entries=entries, frame=self.frame + valid.sum())

@@ -31,9 +31,9 @@ class Layer(NamedTuple):
 
 
 class Weights(NamedTuple):
-    """Only what a rollout reads. Cross-attention is left out, and the modulations are tabulated by noise level."""
+    """Only what a rollout reads. Idle cross-attention is left out, and modulations are tabulated by noise level."""
 
-    ends: Params  # the patch embedding and the head
+    ends: Params  # the embeddings and the head
     layers: tuple[Layer, ...]
     head_modulation: Float[Array, "levels two_widths"]
 
@@ -52,8 +52,8 @@ def _prepare_ends(config: DiTConfig, params: Params, sigma: Array, sensor: int) 
     return timing, apply(timing, method=lambda network, timing: network.head_modulation(timing))[0]
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _prepare_layer(config: DiTConfig, params: Params, timing: Timing) -> Layer:
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _prepare_layer(config: DiTConfig, text: bool, params: Params, timing: Timing) -> Layer:
     def linear(*parts: Params) -> Params:
         kernel = jnp.concatenate([part["kernel"] for part in parts], axis=1)
         return {"kernel": float8.quantise(kernel.T) if config.float8 else kernel.astype(config.dtype)}
@@ -66,16 +66,25 @@ def _prepare_layer(config: DiTConfig, params: Params, timing: Timing) -> Layer:
     attention = {name: own[name] for name in ("q_norm", "k_norm")}
     attention |= {"qkv": linear(own["q"], own["k"], own["v"]), "out": linear(own["out"])}
     kept = {"self_attention": attention, "mlp_up": linear(params["mlp_up"]), "mlp_down": linear(params["mlp_down"])}
-    return Layer(kept, {name: table(name) for name in ("self_modulation", "mlp_modulation")})
+    if text:
+        kept["cross_attention"] = {
+            name: linear(x) if "kernel" in x else x for name, x in params["cross_attention"].items()
+        }
+    return Layer(
+        kept, {name: table(name) for name in ("self_modulation", "mlp_modulation", *["cross_modulation"] * text)}
+    )
 
 
-def prepare(config: DiTConfig, variables: Params, sigma: Float[np.ndarray, " levels"], sensor: int) -> Weights:
+def prepare(
+    config: DiTConfig, variables: Params, sigma: Float[np.ndarray, " levels"], sensor: int, *, text: bool = False
+) -> Weights:
     """Weights on the host go to the device one layer at a time, so they are never there twice."""
     params = dict(variables["params"])
     stack = params.pop("blocks")
     timing, head_modulation = _prepare_ends(config, params, sigma, sensor)
-    layers = (_prepare_layer(config, jax.tree.map(lambda x, i=i: x[i], stack), timing) for i in range(config.depth))
-    ends = jax.device_put({name: params[name] for name in ("embed", "sensor_embedding", "head")})
+    each = (jax.tree.map(lambda x, i=i: x[i], stack) for i in range(config.depth))
+    layers = (_prepare_layer(config, text, layer, timing) for layer in each)
+    ends = jax.device_put({name: x for name, x in params.items() if not name.startswith(("time_", "head_"))})
     return Weights(ends, tuple(layers), head_modulation)
 
 
@@ -92,7 +101,7 @@ def empty_memory(config: DiTConfig, frames: int, latent_shape: tuple[int, ...], 
 
 @functools.partial(jax.jit, static_argnums=0)  # so that it is traced once for all the layers
 def _layer(
-    config: DiTConfig, layer: Layer, x: Tokens, level: Array, angle_rad: Array, past: Any, held: Array, seen: Array
+    config: DiTConfig, params: Params, x: Tokens, context: Context, past: Any, held: Array, seen: Array
 ) -> tuple[Tokens, KeysValues | None]:
     def attend(q: Heads, k: Heads, v: Heads) -> tuple[Heads, KeysValues | None]:
         if past is not None:
@@ -100,9 +109,8 @@ def _layer(
         out = dense_attention(*(jax.lax.collapse(u, 2, 4) for u in (q, k, v)), key_count=seen * q.shape[3])
         return out.reshape(q.shape), None if past is None else (k, v)
 
-    context = Context({name: table[level] for name, table in layer.modulations.items()}, angle_rad, None)
     block = Block(config.heads, config.mlp_ratio, config.modulation_rank, attend, fused=True)
-    return block.apply({"params": layer.params}, x, context)  # type: ignore[return-value]
+    return block.apply({"params": params}, x, context)  # type: ignore[return-value]
 
 
 def call(
@@ -122,12 +130,15 @@ def call(
     apply: Callable[..., Any] = functools.partial(DiT(config).apply, {"params": weights.ends})
     tokens, angle_rad = apply(x, conditions, method="to_tokens"), rotary_angles(config, positions, *x.shape[2:4])
     held = jnp.int32(0) if memory is None else memory.ring.held
-    seen, entries = jnp.maximum(held + valid.sum(), 1), []
+    seen, ego, entries = jnp.maximum(held + valid.sum(), 1), apply(conditions, method="ego_modulation"), []
     for number, layer in enumerate(weights.layers):
         past = None if memory is None else memory.ring.entries[number]
-        tokens, present = _layer(config, layer, tokens, level, angle_rad, past, held, seen)
+        context = Context({name: x[level] + ego for name, x in layer.modulations.items()}, angle_rad, conditions.text)
+        tokens, present = _layer(config, layer.params, tokens, context, past, held, seen)
         entries.append(present)
-    prediction = apply(tokens, weights.head_modulation[level], x.shape[2], method="to_latents")
+    prediction = apply(
+        tokens, weights.head_modulation[level] + ego[..., : 2 * config.width], x.shape[2], method="to_latents"
+    )
     return prediction, memory and memory._replace(ring=memory.ring._replace(entries=tuple(entries)))
 
 

@@ -1,6 +1,7 @@
 """The tokenizer: a causal, attention-only autoencoder for range-image video."""
 
 import dataclasses
+import functools
 from typing import Any, Literal, NamedTuple
 
 import einops
@@ -38,6 +39,7 @@ class TokenizerConfig:
     latent_channels: int = 64
     base_resolution: tuple[int, int] = (64, 1024)  # sets a new model's rotary frequencies
     log_variance_bias: float = 0.0  # added to a new model's log-variance
+    intensity: bool = False  # a third channel
     remat: bool = True
     # Of the blocks' matrix operands, keys and values. The residual stream, norms and angles are always float32.
     dtype: Literal["float32", "float16", "bfloat16"] = "float32"
@@ -113,7 +115,7 @@ def _run(tower: Tower, x: Tokens, stream: Stream) -> tuple[Tokens, Ring]:
 
 
 class Tokenizer(nn.Module):
-    """Images are (batch, frames, rows, columns, 2): normalised range, and a mask going in or its logit coming out."""
+    """An image's channels are normalised range, a mask going in or its logit coming out, and perhaps intensity."""
 
     config: TokenizerConfig
 
@@ -134,21 +136,27 @@ class Tokenizer(nn.Module):
         self.stem = linear(deepest, "stem")
         self.decoder = Tower(c, decoding=True)
         self.head = nn.Dense(2 * c.patch**2, use_bias=False, precision="highest", kernel_init=uniform_by_fan_in)
+        if c.intensity:  # these start at zero, so adding them to a trained tokenizer changes nothing
+            self.intensity_embed = linear(c.width, "intensity_embed", zero=True)
+            self.intensity_head = linear(c.patch**2, "intensity_head", zero=True)
         self.variable("tables", "latent_mean", jnp.zeros, z)
         self.variable("tables", "latent_std", jnp.ones, z)
 
-    def encode(self, images: Float[Array, "b t rows columns 2"], stream: Stream = Stream()) -> tuple[Posterior, Ring]:
-        patch = self.config.patch
-        x, ring = _run(self.encoder, self.embed(einops.rearrange(images, _FOLD, i=patch, j=patch)), stream)
+    def encode(self, images: Float[Array, "b t rows columns c"], stream: Stream = Stream()) -> tuple[Posterior, Ring]:
+        fold = functools.partial(einops.rearrange, pattern=_FOLD, i=self.config.patch, j=self.config.patch)
+        x = self.embed(fold(images[..., :2]))
+        x += self.intensity_embed(fold(images[..., 2:])) if self.config.intensity else 0
+        x, ring = _run(self.encoder, x, stream)
         mean, log_variance = jnp.split(self.quant(self.to_moments(x)), 2, axis=-1)
         return Posterior(mean, jnp.clip(log_variance, -30, 20)), ring
 
     def decode(
         self, latents: Float[Array, "b t h w z"], stream: Stream = Stream()
-    ) -> tuple[Float[Array, "b t rows columns 2"], Ring]:
-        patch = self.config.patch
+    ) -> tuple[Float[Array, "b t rows columns c"], Ring]:
+        unfold = functools.partial(einops.rearrange, pattern=_UNFOLD, i=self.config.patch, j=self.config.patch)
         x, ring = _run(self.decoder, self.stem(self.post_quant(latents)), stream)
-        return einops.rearrange(self.head(x), _UNFOLD, i=patch, j=patch), ring
+        heads = (self.head, self.intensity_head) if self.config.intensity else (self.head,)
+        return jnp.concatenate([unfold(head(x)) for head in heads], axis=-1), ring
 
-    def __call__(self, images: Float[Array, "b t rows columns 2"]) -> Float[Array, "b t rows columns 2"]:
+    def __call__(self, images: Float[Array, "b t rows columns c"]) -> Float[Array, "b t rows columns c"]:
         return self.decode(self.encode(images)[0].mean)[0]

@@ -17,9 +17,9 @@ from lidarverse_jax.models.dit import Conditions, DiT, Latents, clean_estimate
 from lidarverse_jax.models.flops import dit_flops, tokenizer_flops
 from lidarverse_jax.models.initial import Networks
 from lidarverse_jax.objectives.objective import Logs, Objective, Optimizer, Sample, Update, dit_of
-from lidarverse_jax.simulation.samplers import ladder, sample, shift_level
+from lidarverse_jax.simulation.samplers import ladder, noised, sample, shift_level, with_noised_geometry
 
-_MASK_WEIGHT = 0.05
+_MASK_WEIGHT, _INTENSITY_WEIGHT = 0.05, 0.1
 
 
 class LatentClips(NamedTuple):
@@ -28,10 +28,6 @@ class LatentClips(NamedTuple):
     # Only a pixel loss needs these: what `clean` encodes, and which of its returns the layout shows.
     range_m: Clips | None = None
     in_layout: Bool[Array, "b t rows columns"] | None = None
-
-
-def noised(clean: Latents, sigma: Float[Array, "b t"], key: Array) -> Latents:
-    return clean + sigma[..., None, None, None] * (jax.random.normal(key, clean.shape) - clean)
 
 
 def mean_over(frames: Bool[Array, "b t"], values: Float[Array, "b t ..."]) -> Float[Array, ""]:
@@ -61,11 +57,23 @@ class Flow:
         (decoded, _), true = codec.decode_pixels(config, tokenizer, estimate), codec.to_pixels(config, clips.range_m)
         range_error = jnp.where(clips.in_layout, self.layout_weight, true[..., 1]) * jnp.abs(decoded - true)[..., 0]
         mask_error = optax.sigmoid_binary_cross_entropy(decoded[..., 1], true[..., 1])
-        return (range_error + _MASK_WEIGHT * mask_error).mean(axis=(2, 3))
+        intensity_error = _INTENSITY_WEIGHT * codec.intensity_error(decoded, true)
+        return (range_error + _MASK_WEIGHT * mask_error + intensity_error).mean(axis=(2, 3))
 
     def visible(self, frames: int) -> visibility.Visibility:
         """Among the frames that one call runs on."""
         return visibility.bidirectional(frames)
+
+    def context(self, clips: LatentClips, key: Array) -> tuple[Latents, Float[Array, "b t"], Conditions]:
+        """Noise modulation: the clean frames and the geometry as they are read, noised in half of the clips."""
+        most, (share_key, level_key, frame_key, geometry_key) = (
+            self.sampler.trained_context_noise,
+            jax.random.split(key, 4),
+        )
+        if not most:
+            return clips.clean, jnp.zeros(clips.clean.shape[:2]), clips.conditions
+        sigma = most * jax.random.bernoulli(share_key) * jax.random.uniform(level_key, clips.clean.shape[:2])
+        return noised(clips.clean, sigma, frame_key), sigma, with_noised_geometry(clips.conditions, sigma, geometry_key)
 
     def predict(
         self,
@@ -76,7 +84,9 @@ class Flow:
         clips: LatentClips,
         key: Array,
     ) -> Latents:
-        out: Any = network.apply(variables, noisy, sigma, clips.conditions)
+        context, level, told = self.context(clips, key)
+        noisy = jnp.where(told.known[..., None, None, None], context, noisy)
+        out: Any = network.apply(variables, noisy, jnp.where(told.known, level, sigma), told)
         return out
 
     def estimate(

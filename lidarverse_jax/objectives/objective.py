@@ -44,7 +44,7 @@ class Objective(NamedTuple):
     updates: tuple[Update, ...]  # in order; each sees what the ones before it did
     # (networks, example, key, a key that the whole batch shares) -> work that the updates share, with no gradient
     prepare: Callable[[Networks, Any, Array, Array], Any] = lambda networks, example, key, batch_key: example
-    # Before the first step, to add networks. Only `tokenizer` and `dit` outlive the stage.
+    # Before the first step, to add networks. Only the model's own outlive the stage.
     start: Callable[[Networks], Networks] = lambda networks: networks
     finish: Callable[[Networks, Survey], Networks] = lambda networks, survey: networks
     validate: Callable[[Networks, Any, Array], Sample] | None = None

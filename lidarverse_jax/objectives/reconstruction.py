@@ -1,4 +1,4 @@
-"""The tokenizer's objective: range, point, mask and KL losses."""
+"""The tokenizer's objective: range, point, mask, KL and intensity losses."""
 
 import dataclasses
 
@@ -25,6 +25,7 @@ class Reconstruction:
     point_weight: float = 1.0
     mask_weight: float = 1.0
     kl_weight: float = 1e-6
+    intensity_weight: float = 1.0
     repeat_first: bool = True
     # The most noise added to a latent before decoding, as a share of each channel's deviation. It makes the decoder
     # forgive a small DiT's errors.
@@ -33,7 +34,7 @@ class Reconstruction:
     def terms(
         self, config: ModelConfig, tokenizer: Variables, range_m: Clips, noise: Latents, jitter: Array | float = 0.0
     ) -> Logs:
-        """The four weighted losses. `noise` samples the posterior; `jitter` is in channel deviations."""
+        """The weighted losses. `noise` samples the posterior; `jitter` is in channel deviations."""
         pixels = codec.to_pixels(config, range_m)
         posterior, _ = codec.run_tokenizer(config, tokenizer, "encode", pixels)
         latents = posterior.sample(noise) + jitter * posterior.mean.std(axis=(0, 1, 2, 3))
@@ -43,7 +44,8 @@ class Reconstruction:
         share = mask / jnp.maximum(mask.sum(), 1)
         error_m = jnp.abs(codec.to_metres(config, jnp.clip(x_hat, -1, 1)) - codec.to_metres(config, x))
         divergence = (posterior.mean**2 + jnp.exp(posterior.log_variance) - 1 - posterior.log_variance) / 2
-        return {
+        intensity = {"intensity": self.intensity_weight * (share * codec.intensity_error(decoded, pixels)).sum()}
+        return (intensity if config.tokenizer.intensity else {}) | {
             "depth": self.depth_weight * (share * jnp.abs(x_hat - x)).sum(),
             "point": self.point_weight * (share * error_m * np.abs(config.sensor.rays).mean(-1)).sum(),
             "mask": self.mask_weight * optax.sigmoid_binary_cross_entropy(decoded[..., 1], mask).mean(),

@@ -20,7 +20,7 @@ from lidarverse_jax.models.visibility import BLOCK_FRAMES
 from lidarverse_jax.objectives.objective import dit_of
 from lidarverse_jax.rendering.points import RangeImages
 from lidarverse_jax.simulation import step
-from lidarverse_jax.simulation.samplers import ladder, sample
+from lidarverse_jax.simulation.samplers import ladder, noised, sample
 
 Unit = Literal["frame", "block"]
 
@@ -38,6 +38,7 @@ class Episode(NamedTuple):
     use_geometry: Bool[Array, " b"]
     rolling: Bool[Array, " b"]
     text: Float[Array, "b words text_width"] | None = None
+    ego: Float[Array, "b t features"] | None = None
 
 
 class Rollout(NamedTuple):
@@ -46,6 +47,7 @@ class Rollout(NamedTuple):
     last_sigma: Float[Array, ""]
     conditions: Conditions
     window_layouts: Float[Array, "windows b t h w z"] | None = None
+    key: Array | None = None  # of the noise on what it committed
 
     @property
     def known(self) -> Bool[Array, "b t"]:
@@ -65,6 +67,21 @@ def _blocks(frames: int) -> tuple[Int[np.ndarray, "blocks 4"], Bool[np.ndarray, 
     return index, (index > 0) | (np.arange(BLOCK_FRAMES) == 0)
 
 
+def _committed(
+    config: ModelConfig,
+    dit: Variables,
+    history: History,
+    clean: Latents,
+    told: Conditions,
+    valid: Array,
+    unit: Unit,
+    key: Any,
+) -> History:
+    sigma = config.sampler.context_noise
+    context = noised(clean, sigma, jax.random.fold_in(key, history.frame)) if sigma else clean
+    return history.commit(dit_of(config), dit, context, told, valid, unit, sigma)
+
+
 def roll_out(
     config: ModelConfig, networks: Networks, episode: Episode, key: Array, steps: Int[Array, ""], unit: Unit
 ) -> tuple[Rollout, RangeImages]:
@@ -74,6 +91,7 @@ def roll_out(
     config = dataclasses.replace(with_static_memory(config), decoder_frames=min(config.decoder_frames, len(own.known)))
     unused: Any = None  # the parts of the step that are used here do not read it
     weights, (stream_key, noise_key) = step.Weights(networks["tokenizer"], unused), jax.random.split(key)
+    context_key = jax.random.fold_in(key, 2)
 
     def advance(carry: tuple[step.State, History], inputs: tuple[Any, ...]) -> tuple[Any, Any]:
         (state, history), (frames, real) = carry, inputs
@@ -83,7 +101,7 @@ def roll_out(
         live_m = config.memory.render(state.world, scans.sweeps, scans.boxes)
         images = jnp.stack([own.layout_m[frames], jnp.where(own.rolling, live_m, own.frozen_m[frames])])
         state, told = step.encode(config, weights, state, block, images)
-        told = told._replace(text=episode.text)
+        told = told._replace(text=episode.text, ego=None if episode.ego is None else episode.ego[:, frames])
 
         def denoise(x: Latents, level: Array, _: Any) -> tuple[Latents, tuple[Latents, Latents]]:
             clean = history.estimate(dit, networks["dit"], x, levels[level], told, real)
@@ -91,7 +109,7 @@ def roll_out(
 
         given, own_key = block.observed[None], jax.random.fold_in(noise_key, state.frame)
         _, (x, clean) = sample(config.sampler, denoise, (given, given), given, told.known, own_key, steps)
-        committed = history.commit(dit, networks["dit"], clean, told, real, unit)
+        committed = _committed(config, networks["dit"], history, clean, told, real, unit, context_key)
         state, range_m = step.decode(config, weights, state, block, clean)
         range_m = jnp.where(known[:, None, None], scans.range_m, range_m)
         state, gated_m = step.remember(config, weights, state, block._replace(known=~scans.valid), range_m)
@@ -103,8 +121,8 @@ def roll_out(
         advance, (start, History.empty(dit, config.sampler.frames, config.latent_shape)), (index, valid)
     )
     clean, x, layout, geometry, range_m = (part[valid][None] for part in made)
-    conditions = Conditions(layout, geometry, episode.known, jnp.full(1, config.sensor_id), episode.text)
-    return Rollout(clean, x, levels[steps - 1], conditions), range_m[0]
+    conditions = Conditions(layout, geometry, episode.known, jnp.full(1, config.sensor_id), episode.text, episode.ego)
+    return Rollout(clean, x, levels[steps - 1], conditions, key=context_key), range_m[0]
 
 
 def replay(config: ModelConfig, student: Variables, made: Rollout, *, segment_blocks: int, unit: Unit) -> Latents:
@@ -118,7 +136,7 @@ def replay(config: ModelConfig, student: Variables, made: Rollout, *, segment_bl
         history = jax.tree.map(lambda x: jnp.where(opens, jax.lax.stop_gradient(x), x), history)
         told = made.conditions.frames(frames)
         clean = history.estimate(dit, student, made.last_input[:, frames], made.last_sigma * ~told.known, told, real)
-        return history.commit(dit, student, clean, told, real, unit), clean[0]
+        return _committed(config, student, history, clean, told, real, unit, made.key), clean[0]
 
     start = History.empty(dit, config.sampler.frames, config.latent_shape)
     return jax.lax.scan(advance, start, (index, valid, opens_segment))[1][valid][None]

@@ -41,11 +41,12 @@ class TeacherForcing(Flow):
         read = len(visible) - frames
         index = np.array([*range(read), *range(frames)])
         gap = jnp.maximum(jax.random.randint(key, (), -self.sink_gap, self.sink_gap + 1), 0)
+        context, level, told = self.context(clips, jax.random.fold_in(key, 1))
         out: Any = network.apply(
             variables,
-            jnp.concatenate([clips.clean[:, :read], noisy], axis=1),
-            jnp.pad(sigma, ((0, 0), (read, 0))),
-            clips.conditions.frames(index),
+            jnp.concatenate([context[:, :read], noisy], axis=1),
+            jnp.concatenate([level[:, :read], sigma], axis=1),
+            told.frames(index),
             index + gap * (index > 0),
             visible,
         )

@@ -27,12 +27,13 @@ def _joined(measured_m: Image, generated_m: Image) -> Image:
     return np.where(agrees, generated_m * ratio**say, generated_m * (continues | (say < 1))).astype(np.float32)
 
 
-def fuse(caster: Raycaster, frame: int, cast: Cast, generated_m: Image) -> Cast:
+def fuse(caster: Raycaster, frame: int, cast: Cast, generated: Scan) -> Cast:
     """Nothing is generated where the observed scans saw empty space."""
-    is_open = (cast.range_m == 0) & ~cast.shut
+    (generated_m, winner), is_open = generated.winners(caster.sensor), (cast.range_m == 0) & ~cast.shut
     added_m = _joined(cast.range_m, generated_m) * is_open
     is_added = in_range(caster.sensor, added_m) & ~caster.saw_through(frame, added_m, _SLACK_M)
-    intensity = None if cast.intensity is None else cast.intensity * ~is_open
+    made = np.float32(0) if generated.intensity is None else np.pad(generated.intensity, (0, 1))[winner]
+    intensity = None if cast.intensity is None else np.where(is_open, made, cast.intensity)
     return Cast(np.where(is_added, added_m, cast.range_m), intensity, cast.measured & ~is_open, cast.shut)
 
 
@@ -43,4 +44,4 @@ def fused(caster: Raycaster, generated: Iterable[Scan | None] | None) -> Iterato
             yield observed
             continue
         cast = caster.cast(frame)
-        yield (cast if made is None else fuse(caster, frame, cast, made.range_image(caster.sensor))).scan(caster.sensor)
+        yield (cast if made is None else fuse(caster, frame, cast, made)).scan(caster.sensor)

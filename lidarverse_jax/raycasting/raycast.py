@@ -1,6 +1,7 @@
 """A scan at any pose and time, from the observed ones."""
 
 import dataclasses
+from collections.abc import Container
 from typing import Any, NamedTuple
 
 import jax
@@ -46,7 +47,9 @@ class _Aim(NamedTuple):
 class Raycaster:
     """Casts the rays of a plan's frames, by their position in it. Both drives have times, on one clock."""
 
-    def __init__(self, observed: Drive, plan: Drive) -> None:
+    def __init__(self, observed: Drive, plan: Drive, without: Container[str] = ()) -> None:
+        """`without` names moving tracks that are not drawn."""
+        self._without = without
         self._sources, self._plan, self.sensor = Sources(observed), plan, sensor_of(plan)
         self._sweeps, self._times_s, self.frames = plan.sweeps(), plan.clock_s(), len(plan)
 
@@ -88,7 +91,9 @@ class Raycaster:
         sources, time_s, boxes = self._sources, self._times_s[frame], self._plan.boxes and self._plan.boxes[frame]
         moves: list[tuple[Pose | None, bool]] = []
         for track, velocity in sources.source(position).actors:
-            if track and boxes and track in boxes.track:
+            if track in self._without:
+                moves.append((None, False))
+            elif track and boxes and track in boxes.track:
                 there = sources.correction(time_s) @ boxes.world_from_box[boxes.track.index(track)]
                 moves.append((there @ invert(sources.box(position, track)), True))
             elif is_latest and (

@@ -34,7 +34,7 @@ class Source(NamedTuple):
     actors: list[Actor]  # numbered from 1
 
 
-def _finest(sensor: Sensor, scan: Scan) -> Sensor:
+def finest(sensor: Sensor, scan: Scan) -> Sensor:
     if sensor.irregular_rays or scan.column is not None:
         columns = sensor.columns if scan.column is None else max(int(scan.column.max()) + 1, sensor.columns)
     else:
@@ -52,7 +52,7 @@ class Sources:
         self.scan = functools.lru_cache(_KEPT)(self._scan)
         self._seen = functools.lru_cache(_KEPT)(self._see)
         self.source = functools.lru_cache(_KEPT)(self._source)
-        self.grid, self._logged = _finest(self.sensor, self.scan(len(drive) - 1)), drive.sweeps()
+        self.grid, self._logged = finest(self.sensor, self.scan(len(drive) - 1)), drive.sweeps()
         clouds = map(self._compensated_m, reversed(range(len(drive))))
         self.correction = alignment.corrections(drive.path()[0], self.times_s, clouds)
         self.starts = np.array([self.correction(t) for t in self.times_s]) @ self._logged.world_from_start

@@ -1,14 +1,14 @@
 """A vector map and boxes as one range image: the model's layout condition."""
 
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from lidarverse_data.geometry import in_range
-from lidarverse_data.poses import Sweep, dot, transform
+from lidarverse_data.geometry import in_range, inside_box
+from lidarverse_data.poses import Components, Sweep, dot, rigid, transform
 from lidarverse_data.sensor import Sensor
 from lidarverse_jax.rendering import solids
 from lidarverse_jax.rendering.loops import Turn, for_each
@@ -30,6 +30,25 @@ class BoxSlots(NamedTuple):
     track: Int[Array, "*t m"]
     moving: Bool[Array, "*t m"]
     valid: Bool[Array, "*t m"]
+
+    def grown(self, margin_m: tuple[float, float, float], clearance_m: float) -> Self:
+        """With margins at the ends, the sides and the top, and with the floor raised clear of the road."""
+        length_m, width_m, top_m = margin_m
+        centre_m = transform(self.world_from_box, np.float32([0, 0, (top_m + clearance_m) / 2]))
+        size_m = self.size_m + np.float32([2 * length_m, 2 * width_m, top_m - clearance_m])
+        return self._replace(world_from_box=rigid(self.world_from_box[..., :3, :3], centre_m), size_m=size_m)
+
+    def holding(self, point_m: Components) -> Int[Array, "*n"]:
+        """Of one frame's boxes, the first valid one that holds each point, or -1."""
+
+        def claim(turn: Turn, owner: Array) -> Array:
+            per_point = slice(None), *[None] * owner.ndim
+            inside = inside_box(point_m, turn.take(self.world_from_box)[per_point], turn.take(self.size_m)[per_point])
+            return jnp.minimum(owner, jnp.where(inside & turn.live[per_point], turn.numbers[per_point], slots).min(0))
+
+        slots = len(self.valid)
+        owner = for_each(self.valid, claim, jnp.full(point_m[0].shape, slots, jnp.int32))
+        return jnp.where(owner < slots, owner, -1)
 
 
 class Segments(NamedTuple):

@@ -2,12 +2,13 @@
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, Int
 
 from lidarverse_data.geometry import in_range, project
 from lidarverse_data.poses import Components, Sweep
 from lidarverse_data.sensor import Sensor
 from lidarverse_jax.rendering.loops import if_needed
+from lidarverse_jax.rendering.shading import shaded
 
 Canvas = Float[Array, "t h w"]
 RangeImages = Float[Array, "t h w"]
@@ -31,6 +32,7 @@ def draw_points(
     valid: Bool[Array, "*#t n"],
     *,
     clip_to_fan: bool,
+    shade: Int[Array, " n"] | None = None,
 ) -> Canvas:
     """The nearest point wins each pixel. Unless `clip_to_fan`, points outside the fan land in the outermost row."""
 
@@ -38,13 +40,18 @@ def draw_points(
         pixel = project(sensor, jax.tree.map(lambda pose: pose[:, None], sweeps), world_m, jax.lax.fori_loop)
         drawn = valid & in_range(sensor, pixel.range_m) & (pixel.in_fan | (not clip_to_fan))
         index = (jnp.arange(len(canvas))[:, None] * sensor.rows + pixel.row) * sensor.columns + pixel.column
-        return jnp.where(drawn, index, canvas.size), pixel.range_m
+        return jnp.where(drawn, index, canvas.size), pixel.range_m if shade is None else shaded(pixel.range_m, shade)
 
     # The branch also keeps XLA from folding the projection into the scatter's indices, where it is not vectorised.
     shape = len(canvas), valid.shape[-1]
     index, range_m = if_needed(valid.any(), aim, (jnp.full(shape, canvas.size, jnp.int32), jnp.zeros(shape)))
     flat = canvas.ravel().at[index.ravel()].min(range_m.ravel(), mode="drop", wrap_negative_indices=False)
     return flat.reshape(canvas.shape)
+
+
+def nearer(a_m: Float[Array, "*n"], b_m: Float[Array, "*n"]) -> Float[Array, "*n"]:
+    """Of two range images, or of one and a canvas."""
+    return finish(jnp.minimum(jnp.where(a_m > 0, a_m, jnp.inf), jnp.where(b_m > 0, b_m, jnp.inf)))
 
 
 def shifted(image: Float[Array, "*b h w"], rows: int, columns: int) -> Float[Array, "*b h w"]:

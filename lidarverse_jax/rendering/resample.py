@@ -14,6 +14,7 @@ from jaxtyping import Array, Float
 
 from lidarverse_data.errors import InputError
 from lidarverse_data.sensor import Sensor
+from lidarverse_jax.rendering.shading import shade_of, shaded
 
 _AROUND = np.arange(-1, 3)[:, None, None]  # the two samples on either side of a ray
 _STEEPEST = 3.0  # how many times deeper than wide a step may be and still be one surface, with no third sample's word
@@ -28,7 +29,11 @@ def require_overlap(source: Sensor, target: Sensor) -> None:
         )
 
 
-def _interpolate(at: Float[Array, "4 h w"], inverse: Float[Array, "4 h w"]) -> Float[Array, "h w"]:
+def _like(value: Float[Array, "h w"], other: Float[Array, "h w"], keep_shade: bool) -> Float[Array, "h w"]:
+    return shaded(value, shade_of(other)) if keep_shade else value
+
+
+def _interpolate(at: Float[Array, "4 h w"], inverse: Float[Array, "4 h w"], keep_shade: bool) -> Float[Array, "h w"]:
     """Inverse distance on the ray, from four samples at these angles from it. An inverse of 0 is no return."""
 
     def line(i: int, j: int, where: Array | float) -> Array:
@@ -43,7 +48,8 @@ def _interpolate(at: Float[Array, "4 h w"], inverse: Float[Array, "4 h w"]) -> F
     between = line(1, 2, 0.0)
     joined = (inverse[1] > 0) & (inverse[2] > 0) & (gentle | continues[0] | continues[1])
     joined &= (between > 0) & (jnp.abs(at[1] + at[2]) <= 5 * width)
-    return jnp.where(joined, between, jnp.where(jnp.abs(at[1]) <= jnp.abs(at[2]), inverse[1], inverse[2]))
+    nearest = jnp.where(jnp.abs(at[1]) <= jnp.abs(at[2]), inverse[1], inverse[2])
+    return jnp.where(joined, _like(between, nearest, keep_shade), nearest)
 
 
 class _Turn(NamedTuple):
@@ -89,29 +95,34 @@ def _tables(source: Sensor, target: Sensor) -> _Tables:
     )
 
 
-def _along_rows(inverse: Float[Array, "h w"], turn: _Turn) -> Float[Array, "h v"]:
+def _along_rows(inverse: Float[Array, "h w"], turn: _Turn, keep_shade: bool) -> Float[Array, "h v"]:
     rows, columns = inverse.shape
     at = (_AROUND - turn.beyond) * 2 * np.pi / columns
-    return _interpolate(jnp.asarray(at), inverse[np.arange(rows)[:, None], (turn.column + _AROUND) % columns])
+    return _interpolate(
+        jnp.asarray(at), inverse[np.arange(rows)[:, None], (turn.column + _AROUND) % columns], keep_shade
+    )
 
 
-def _along_columns(inverse: Float[Array, "h w"], tables: _Tables) -> Float[Array, "g w"]:
+def _along_columns(inverse: Float[Array, "h w"], tables: _Tables, keep_shade: bool) -> Float[Array, "g w"]:
     inverse, rows = inverse[tables.down], len(inverse)
     above = tables.slope[..., None] + tables.rise_m[..., None] * inverse  # each sample's slope over each target ray
     upper = jnp.clip((above >= 0).sum(axis=1) - 1, 0, rows - 2)
     row, column = jnp.clip(upper + _AROUND, 0, rows - 1), np.arange(inverse.shape[1])
     at = above[np.arange(len(above))[:, None], row, column]
-    return _interpolate(at, inverse[row, column]) * tables.seen[:, None]
+    return _interpolate(at, inverse[row, column], keep_shade) * tables.seen[:, None]
 
 
-@jax.jit
-def _resampled(range_m: Float[Array, "h w"], tables: _Tables) -> Float[Array, "g v"]:
-    inverse = jnp.where(range_m > 0, 1 / (range_m * tables.source_cosine), 0)
-    inverse = _along_columns(_along_rows(inverse, tables.turn), tables)
-    result_m = 1 / ((_along_rows(inverse, tables.row_turn) if tables.row_turn else inverse) * tables.target_cosine)
+@functools.partial(jax.jit, static_argnums=2)
+def _resampled(range_m: Float[Array, "h w"], tables: _Tables, keep_shade: bool) -> Float[Array, "g v"]:
+    inverse = _like(jnp.where(range_m > 0, 1 / (range_m * tables.source_cosine), 0), range_m, keep_shade)
+    inverse = _along_columns(_along_rows(inverse, tables.turn, keep_shade), tables, keep_shade)
+    inverse = _along_rows(inverse, tables.row_turn, keep_shade) if tables.row_turn else inverse
+    result_m = _like(1 / (inverse * tables.target_cosine), inverse, keep_shade)
     return jnp.where((result_m >= tables.limits_m[0]) & (result_m <= tables.limits_m[1]), result_m, 0)
 
 
-def resample(range_m: Float[np.ndarray, "h w"], source: Sensor, target: Sensor) -> Float[np.ndarray, "g v"]:
-    """Target rays outside the source's fan get no return."""
-    return range_m if source == target else np.asarray(_resampled(range_m, _tables(source, target)))
+def resample(
+    range_m: Float[np.ndarray, "h w"], source: Sensor, target: Sensor, *, keep_shade: bool = False
+) -> Float[np.ndarray, "g v"]:
+    """Target rays outside the source's fan get no return. A shade is that of the nearest sample."""
+    return range_m if source == target else np.asarray(_resampled(range_m, _tables(source, target), keep_shade))

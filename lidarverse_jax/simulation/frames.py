@@ -1,5 +1,6 @@
 """Frames on the host, and their way into fixed shapes near the origin."""
 
+import dataclasses
 import zlib
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -9,10 +10,13 @@ from jaxtyping import Float
 
 from lidarverse_data.errors import InputError
 from lidarverse_data.poses import Sweep
-from lidarverse_data.scene import NO_BOXES, Boxes, Map
+from lidarverse_data.scene import NO_BOXES, SHAPE_SLICES, Boxes, Map
 from lidarverse_jax.rendering.layout import MAX_LINES_M, SHORTEST_LINE_M, BoxSlots, Segments
+from lidarverse_jax.rendering.shapes import Shapes
 
 Origin = Float[np.ndarray, " 3"]
+
+MAX_SHAPES = 64
 
 
 class Frame(NamedTuple):
@@ -44,14 +48,41 @@ def stack_sweeps(frames: Sequence[Frame], origin_m: Origin) -> Sweep:
     return Sweep(recentred(np.array(starts), origin_m), np.array(motions, np.float32))
 
 
+def _in_reach(frame: Frame, reach_m: float) -> np.ndarray:
+    distance_m = np.linalg.norm(frame.boxes.world_from_box[:, :3, 3] - frame.sweep.world_from_start[:3, 3], axis=1)
+    return np.flatnonzero(distance_m - np.linalg.norm(frame.boxes.size_m, axis=1) / 2 <= reach_m)
+
+
+def stack_shapes(frames: Sequence[Frame], voids: Sequence[Boxes], origin_m: Origin, reach_m: float) -> Shapes:
+    solid = [frame._replace(boxes=frame.boxes[frame.boxes.has_shape]) for frame in frames]
+    left = [frame._replace(boxes=own) for frame, own in zip(frames, voids, strict=True)]
+    if (most := max(len(_in_reach(frame, reach_m)) for frame in (*solid, *left))) > MAX_SHAPES:
+        raise InputError(f"A frame has {most} edited or shaped objects in reach; expected at most {MAX_SHAPES}.")
+    shape = np.zeros((len(frames), MAX_SHAPES, SHAPE_SLICES, 2), np.float32)
+    for own, frame in zip(shape, solid, strict=True):
+        near = _in_reach(frame, reach_m)
+        own[: len(near)] = frame.boxes.shape[near]
+    solids, voided = (stack_boxes(each, origin_m, reach_m, MAX_SHAPES) for each in (solid, left))
+    return Shapes._make((solids, shape, voided))
+
+
+def carried_on(recent: Sequence[Frame], count: int) -> list[Boxes]:
+    """The last frame's boxes in the next so many, with those that move keeping their velocity."""
+    before, last = recent[0].boxes, recent[-1].boxes
+    was = dict(zip(before.track, before.world_from_box, strict=True))
+    step = np.zeros_like(last.world_from_box)
+    for i in np.flatnonzero(last.moving):
+        step[i, :3, 3] = (last.world_from_box[i] - was.get(last.track[i], last.world_from_box[i]))[:3, 3]
+    return [dataclasses.replace(last, world_from_box=last.world_from_box + n * step) for n in range(1, count + 1)]
+
+
 def stack_boxes(frames: Sequence[Frame], origin_m: Origin, reach_m: float, capacity: int) -> BoxSlots:
     """Each frame's boxes that the sensor could see."""
     shape = len(frames), capacity
     poses, sizes_m = np.tile(np.eye(4, dtype=np.float32), (*shape, 1, 1)), np.ones((*shape, 3), np.float32)
     track, moving, valid = np.zeros(shape, np.int32), np.zeros(shape, bool), np.zeros(shape, bool)
-    for i, (sweep, boxes, _) in enumerate(frames):
-        distance_m = np.linalg.norm(boxes.world_from_box[:, :3, 3] - sweep.world_from_start[:3, 3], axis=1)
-        (near,) = np.nonzero(distance_m - np.linalg.norm(boxes.size_m, axis=1) / 2 <= reach_m)
+    for i, frame in enumerate(frames):
+        boxes, near = frame.boxes, _in_reach(frame, reach_m)
         if len(near) > capacity:
             raise InputError(f"A frame has {len(near)} boxes in reach; expected at most {capacity}. Raise max_boxes.")
         _require_drawable(np.repeat(boxes.size_m[near], 4), "The boxes' edges")

@@ -13,6 +13,7 @@ import safetensors
 import safetensors.numpy
 
 from lidarverse_data import folders
+from lidarverse_data.edits import Edit
 from lidarverse_data.errors import InputError, reading
 from lidarverse_data.poses import Sweep
 from lidarverse_data.scene import Boxes
@@ -33,20 +34,26 @@ def _named(state: State) -> dict[str, Any]:
 
 
 def _course_to_json(course: Course) -> dict[str, Any]:
-    waiting = [{"sweep": [p.tolist() for p in frame.sweep], "boxes": frame.boxes.to_json()} for frame in course.waiting]  # type: ignore[union-attr]
+    def frames(own: tuple[Frame, ...]) -> list[dict[str, Any]]:
+        return [{"sweep": np.array(frame.sweep).tolist(), "boxes": frame.boxes.to_json()} for frame in own]
+
     fields = {name: v.tolist() if isinstance(v, np.ndarray) else v for name, v in course._asdict().items()}
-    return fields | {"sensor": course.sensor.to_json(), "waiting": waiting}
+    fields |= {"waiting": frames(course.waiting), "recent": frames(course.recent)}
+    return fields | {"sensor": course.sensor.to_json(), "edits": [edit.to_json() for edit in course.edits]}
 
 
 def _course_from_json(fields: dict[str, Any], latents: Callable[[str], np.ndarray]) -> Course:
-    waiting = tuple(
-        Frame(Sweep(*np.array(frame["sweep"])), Boxes.from_json(frame["boxes"]), latents(f"waiting/{number}"))
-        for number, frame in enumerate(fields["waiting"])
+    def frames(name: str) -> tuple[Frame, ...]:
+        return tuple(Frame(Sweep(*np.array(own["sweep"])), Boxes.from_json(own["boxes"])) for own in fields[name])
+
+    names = "origin_m", "last_pose", "sensor_from_ground"
+    arrays: dict[str, Any] = {name: np.array(fields[name]) for name in names if fields[name] is not None}
+    return Course(**fields | arrays)._replace(
+        sensor=Sensor.from_json(fields["sensor"]),
+        waiting=tuple(own._replace(latents=latents(f"waiting/{n}")) for n, own in enumerate(frames("waiting"))),
+        recent=frames("recent"),
+        edits=tuple(map(Edit.from_json, fields["edits"])),
     )
-    arrays: dict[str, Any] = {
-        name: np.array(fields[name]) for name in ("origin_m", "last_pose") if fields[name] is not None
-    }
-    return Course(**fields | arrays)._replace(sensor=Sensor.from_json(fields["sensor"]), waiting=waiting)
 
 
 def _open(path: Path) -> tuple[Any, dict[str, Any]]:

@@ -1,9 +1,10 @@
 """The host's side of the block step: it starts runs, feeds the device, and raises on overflow."""
 
 import functools
+import itertools
 import os
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -14,7 +15,11 @@ from jaxtyping import Array, Int
 from lidarverse_data.calibration import calibrated
 from lidarverse_data.compensation import as_measured
 from lidarverse_data.drive import Drive
+from lidarverse_data.edits import Changes, Insert, edited, placed
 from lidarverse_data.errors import InputError
+from lidarverse_data.geometry import to_points
+from lidarverse_data.ground import on_ground
+from lidarverse_data.poses import Pose, Sweep
 from lidarverse_data.scan import Scan
 from lidarverse_data.sensor import Sensor, load_sensor
 from lidarverse_jax import compiling
@@ -27,12 +32,12 @@ from lidarverse_jax.models.config import ModelConfig
 from lidarverse_jax.models.tokenizer import Stream
 from lidarverse_jax.models.visibility import BLOCK_FRAMES
 from lidarverse_jax.rendering.points import RangeImages
-from lidarverse_jax.rendering.resample import require_overlap, resample
+from lidarverse_jax.rendering.resample import require_overlap
 from lidarverse_jax.simulation import saving
 from lidarverse_jax.simulation import step as block_step
 from lidarverse_jax.simulation.course import Controls, Course, Planner
 from lidarverse_jax.simulation.frames import Origin, frames_of, stack_sweeps
-from lidarverse_jax.simulation.step import Block, State, Weights
+from lidarverse_jax.simulation.step import Block, Draft, State, Weights
 from lidarverse_jax.weights.package import Model
 
 MAX_CACHE_VOXELS = 2**27
@@ -54,7 +59,9 @@ compiled_advance = compiling.jit(advance, static_argnums=0, donate_argnums=2)
 _initial_state = jax.jit(block_step.initial_state, static_argnums=0, donate_argnums=3)
 _empty_world = jax.jit(SpatialMemory.empty, static_argnums=(0, 1, 2))
 _copy = jax.jit(functools.partial(jax.tree.map, jnp.copy))
-_prepared: weakref.WeakKeyDictionary[Model, Weights] = weakref.WeakKeyDictionary()  # a model's simulators share them
+_prepared: weakref.WeakKeyDictionary[Model, dict[int, Weights]] = weakref.WeakKeyDictionary()  # shared, by sensor
+_render = jax.jit(SpatialMemory.render, static_argnums=0)
+_erase = jax.jit(SpatialMemory.erase, static_argnums=0, donate_argnums=1)
 
 
 @functools.partial(compiling.jit, static_argnums=(0, 1), donate_argnums=2)
@@ -95,6 +102,17 @@ def observed_scans(drive: Drive) -> Iterator[Scan]:
         yield scan
 
 
+def _points_m(sensor: Sensor, range_m: np.ndarray) -> np.ndarray:
+    return to_points(sensor, range_m)[range_m > 0]
+
+
+def ground_in(sensor: Sensor, range_m: np.ndarray) -> Pose | None:
+    try:
+        return on_ground(_points_m(sensor, range_m))
+    except InputError:  # a scan that shows no ground can still be continued
+        return None
+
+
 def require_room(overflow: Any) -> None:
     if np.any(overflow):
         raise InputError(
@@ -108,6 +126,7 @@ class Simulator:
 
     Args:
         sensor: the output's pattern, as a `Sensor`, a name or a file. By default the observed drive's, or the model's.
+            A model with several sensors works on the one that is most like it, and without it on its first.
         cache_voxels: the capacity of the voxel cache. By default 128 for each pixel of the model, up to 8 million.
         max_boxes, max_segments: how many boxes and straight pieces of map may be in the sensor's reach.
     """
@@ -123,8 +142,8 @@ class Simulator:
     ) -> None:
         if model.config is None or model.config.dit is None:
             raise InputError(f"{model.name} has no DiT to simulate with; expected a world model such as mini.")
-        self.model, self.config = model, model.config.with_precision(model.precision)
-        self.sensor = None if sensor is None else load_sensor(sensor)
+        self.model, self.sensor = model, None if sensor is None else load_sensor(sensor)
+        self.config = model.config.grid_for(self.sensor or model.config.sensor).with_precision(model.precision)
         self._pixels = self.config.sensor.rows * self.config.sensor.columns
         self.cache_voxels = min(128 * self._pixels, 2**23) if cache_voxels is None else cache_voxels
         if not 0 < self.cache_voxels <= MAX_CACHE_VOXELS:
@@ -133,9 +152,9 @@ class Simulator:
 
     @property
     def weights(self) -> Weights:
-        if self.model not in _prepared:
-            _prepared[self.model] = block_step.prepare(self.config, self.model.networks)
-        return _prepared[self.model]
+        if (row := self.config.sensor_id) not in (prepared := _prepared.setdefault(self.model, {})):
+            prepared[row] = block_step.prepare(self.config, self.model.networks)
+        return prepared[row]
 
     def reset(
         self, key: Array | int, observed: Drive | None = None, *, sources: Drive | None = None, frozen: bool = False
@@ -163,14 +182,16 @@ class Simulator:
         require_overlap(grid, course.sensor)
 
         def on_model_grid(drive: Drive) -> list[np.ndarray]:
-            images = (scan.range_image(source_sensor) for scan in observed_scans(as_measured(drive)))
-            return [resample(image, source_sensor, grid) for image in images]
+            return [codec.image_of(config, scan, source_sensor) for scan in observed_scans(as_measured(drive))]
 
         if sources:
             images, how = on_model_grid(sources), "dynamic" if frozen else "rolling" if causal else "static"
             world, origin_m = self._filled_world(config.memory, sources, images, how)
             course = course._replace(
-                origin_m=origin_m, pose_phase=sources.pose_phase, compensated=bool(sources.compensated)
+                origin_m=origin_m,
+                pose_phase=sources.pose_phase,
+                compensated=bool(sources.compensated),
+                intensity_scale=sources.intensity_scale or 1.0,
             )
         else:
             world = _empty_world(self.config.memory, self.cache_voxels, 1)
@@ -179,14 +200,15 @@ class Simulator:
         if not observed:
             return SimulatorState(device, course)
 
-        latents = self._encode(images if observed is sources else on_model_grid(observed), observe_key)
+        images = images if observed is sources else on_model_grid(observed)
+        latents, ground = self._encode(images, observe_key), ground_in(grid, images[-1])
         frames = frames_of(observed.sweeps(), observed.boxes)
         known = [frame._replace(latents=z) for frame, z in zip(frames, latents, strict=True)]
         while causal and len(known) >= (count := BLOCK_FRAMES if course.committed else 1):
             (course, block), known = self.planner.block(course, known[:count]), known[count:]
             device, _ = compiled_advance(config, self.weights, device, block)
         last = {"last_pose": observed.path()[0][-1], "next_frame": observed.frames[-1] + 1}
-        return SimulatorState(device, course._replace(waiting=tuple(known), **last))
+        return SimulatorState(device, course._replace(waiting=tuple(known), sensor_from_ground=ground, **last))
 
     def _calibrated(self, drive: Drive | None) -> Drive | None:
         known = drive and calibrated(drive, fallback=self.sensor)
@@ -205,17 +227,60 @@ class Simulator:
 
         With `donate`, the state is updated in place and cannot be used again. That saves a copy, and half the memory.
         """
+        controls = state.course.posed(controls)
         blocks = list(self.planner.blocks(state.course, controls))  # bad controls must not cost a donated state
         device, course, scans = state.usable() if donate else _copy(state.usable()), blocks[-1][0], []
         for device, made in self._run(device, iter(blocks)):  # noqa: B020, B007
             scans += made
         return SimulatorState(device, course), course.drive(controls, scans)
 
-    def scans(self, state: SimulatorState, controls: Controls) -> Iterator[Scan]:
+    def scans(self, state: SimulatorState, controls: Controls, drafts: Iterator[Draft] | None = None) -> Iterator[Scan]:
         """The scans of `step`, as they are made, in memory that does not grow with them. The state is used up."""
-        return (
-            scan for _, made in self._run(state.usable(), self.planner.blocks(state.course, controls)) for scan in made
+
+        def drafted(block: Block) -> Block:
+            own = list(itertools.islice(drafts or (), int(block.valid.sum())))
+            return block._replace(
+                draft=jax.tree.map(lambda *x: np.stack(x), *own, *own[-1:] * (len(block.valid) - len(own)))
+            )
+
+        blocks = (
+            (course, drafted(block) if drafts else block)
+            for course, block in self.planner.blocks(state.course, controls)
         )
+        return (scan for _, made in self._run(state.usable(), blocks) for scan in made)
+
+    def edit(
+        self,
+        state: SimulatorState,
+        *,
+        insert: Sequence[Insert] = (),
+        remove: Sequence[str] = (),
+        move: Mapping[str, tuple[float, float]] | None = None,
+    ) -> SimulatorState:
+        """Change objects from the next scan on, whatever boxes are given later. Places are in the last scan's frame.
+
+        Args:
+            insert: for each, its class, x and y in metres, and yaw in degrees.
+            remove: tracks.
+            move: for each track, metres along x and y.
+        """
+        course, device = state.course, _copy(state.usable())
+        if not course.latest or course.origin_m is None or course.last_pose is None or not self.planner.causal:
+            raise InputError("An edit needs a causal run that has a scan behind it. Take a step first, or use lv.edit.")
+        config, last = self.config.mounted_like(course.sensor), course.latest[-1]
+        last = last._replace(boxes=edited(last.boxes, course.edits)[0])
+        still = [last._replace(sweep=Sweep(course.last_pose, np.eye(4)))]
+        seen_m = _render(
+            config.memory,
+            device.world,
+            stack_sweeps(still, course.origin_m),
+            self.planner.boxes(still, course.origin_m),
+        )
+        points_m = _points_m(config.sensor, np.asarray(seen_m[0]))
+        edit = placed(Changes(insert, remove, move or {}), [last.boxes], course.last_pose, points_m)
+        voids = self.planner.boxes([last._replace(boxes=edited(last.boxes, [edit])[1])], course.origin_m)
+        world = _erase(config.memory, device.world, jax.tree.map(lambda x: x[0], voids))
+        return SimulatorState(device._replace(world=world), course._replace(edits=(*course.edits, edit)))
 
     def save(self, state: SimulatorState, path: str | os.PathLike[str]) -> None:
         """Write a state to one file. It replaces only a file that is itself a saved state."""
@@ -240,7 +305,7 @@ class Simulator:
         def fetched(course: Course, block: Block, output: Output) -> list[Scan]:
             range_m, overflow = jax.device_get(output)
             require_room(overflow)
-            return course.scans(self.config.sensor, block, range_m)
+            return course.scans(self.config, block, range_m)
 
         unread = None
         for course, block in blocks:

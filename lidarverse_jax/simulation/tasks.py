@@ -5,31 +5,39 @@ import dataclasses
 import functools
 import itertools
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from lidarverse_data import trajectory
+from lidarverse_data.actions import Actions
 from lidarverse_data.calibration import calibrated, sensor_of
 from lidarverse_data.compensation import as_measured, as_recorded
 from lidarverse_data.drive import Drive
 from lidarverse_data.errors import InputError
+from lidarverse_data.ground import on_ground
 from lidarverse_data.odometry import with_estimated_poses
 from lidarverse_data.poses import from_euler, invert
 from lidarverse_data.scan import Scan
-from lidarverse_data.scene import NO_BOXES
+from lidarverse_data.scene import NO_BOXES, Map
 from lidarverse_data.selection import Selection, describe, frame_numbers
 from lidarverse_data.sensor import Sensor, load_sensor
 from lidarverse_data.trajectory import Poses
+from lidarverse_jax.language.captions import Text, embedded
+from lidarverse_jax.language.graphs import SceneGraph
+from lidarverse_jax.language.prompts import parse_prompt
 from lidarverse_jax.memory.hash_table import power_of_two
 from lidarverse_jax.models.visibility import BLOCK_FRAMES
 from lidarverse_jax.raycasting.fusion import fused
 from lidarverse_jax.raycasting.raycast import Raycaster
 from lidarverse_jax.rendering.resample import resample
+from lidarverse_jax.rendering.shading import scan_of, shaded_image
 from lidarverse_jax.simulation.course import Controls
 from lidarverse_jax.simulation.simulator import MAX_CACHE_VOXELS, Simulator
+from lidarverse_jax.simulation.staging import stage
 from lidarverse_jax.streets.drives import procedural_drive
+from lidarverse_jax.weights.loading import load
 from lidarverse_jax.weights.package import Model
 
 MAX_SHIFT_M = 100.0
@@ -55,6 +63,8 @@ class Options(NamedTuple):
     seed: int = 0
     sensor: Sensor | str | None = None  # of the output, if not the drive's own
     fuse: bool = True  # rays that the observed scans cover keep the measurement
+    text: Text | None = None  # a caption, or its embeddings
+    motion_prompt: bool = False
 
 
 class _Evidence(NamedTuple):
@@ -63,22 +73,22 @@ class _Evidence(NamedTuple):
     frozen: bool = False
 
 
-def _not_made(frame: int) -> Scan:
+def not_made(frame: int) -> Scan:
     raise LookupError(f"frame {frame} has not been simulated")
 
 
-def _with_moving_tracks(drive: Drive) -> Drive:
-    """A track counts as moving throughout if it moves in any of these frames."""
+def with_moving_tracks(drive: Drive, also: Iterable[str] = ()) -> Drive:
+    """A track counts as moving throughout if it moves in any of these frames, or is named."""
     if drive.boxes is None:
         return drive
-    moving = {track for boxes in drive.boxes for track in itertools.compress(boxes.track, boxes.moving)}
+    moving = {track for boxes in drive.boxes for track in itertools.compress(boxes.track, boxes.moving)} | set(also)
     flagged = (
         dataclasses.replace(b, moving=np.array([track in moving for track in b.track], bool)) for b in drive.boxes
     )
     return dataclasses.replace(drive, boxes=tuple(flagged))
 
 
-def _understood(
+def understood(
     drive: Drive, observed: Selection, path_from: Selection, poses: Poses | None, sensor: Sensor | str | None
 ) -> tuple[Drive, Poses | None]:
     """The drive with its poses and its sensor known, and given poses for that sensor. It reads only the named scans."""
@@ -90,7 +100,7 @@ def _understood(
     return known, trajectory.checked_poses(poses, "the given poses") @ invert(posed.path()[0][0]) @ known.path()[0][0]
 
 
-def _spanned(drive: Drive, *selections: Selection) -> list[int]:
+def spanned(drive: Drive, *selections: Selection) -> list[int]:
     frames = [frame for selection in selections for frame in frame_numbers(selection)]
     first, last = min(frames), max(frames)
     return [frame for frame in drive.frames if first <= frame <= last] or frames
@@ -139,12 +149,48 @@ def _last_run(drive: Drive, sources: Drive, before: int) -> list[int]:
     return sorted(itertools.takewhile(observed.__contains__, reversed(drive.frames[start:stop])))
 
 
-def _model_scans(model: Model, route: Drive, evidence: _Evidence, sensor: Sensor, seed: int) -> Iterator[Scan]:
+def whole_blocks(simulator: Simulator, route: Drive, known: int, vector_map: Map | None, options: Options) -> Controls:
+    """A route after so many known frames, continued to the end of its last block: models learn from whole ones."""
+    spare = (1 - known - len(route)) % BLOCK_FRAMES if simulator.planner.causal else 0
+    poses, motion = trajectory.continued(*route.path(), spare)
+    boxes = route.boxes and route.boxes + route.boxes[-1:] * spare
+    return Controls(poses, boxes, vector_map, motion, text=options.text, motion_prompt=options.motion_prompt)
+
+
+def run_record(model: Model, route: Drive, output: Sensor, options: Options) -> dict[str, Any]:
+    """What tells one simulation from another. Options that the model cannot follow are refused here, before it runs."""
+    if not 0 <= options.seed < 2**32:
+        raise InputError(f"Got seed {options.seed}; expected 0 to {2**32 - 1}.")
+    text = options.text
+    if text is not None or options.motion_prompt:
+        if model.config is None:
+            raise InputError(f"{model.name} has no network, so it cannot follow text. Use a model such as mini.")
+        tokens = embedded(model.config, text)
+        text = (
+            text if text is None or isinstance(text, str) else f"embeddings with CRC-32 {zlib.crc32(tokens.tobytes())}"
+        )
+    grid = model.config.grid_for(output).sensor.mounted_like(output) if model.config else output
+    return {
+        "model": model.name,
+        "model_fingerprint": model.fingerprint,
+        "seed": int(options.seed),
+        "drive": route.source,
+        "path_crc32": zlib.crc32(route.path()[0].tobytes()),
+        "text": text,
+        "motion_prompt": options.motion_prompt,
+        "sensor": output.name,
+        "resampled_from": None if grid == output else f"{grid.name} ({grid.rows}x{grid.columns})",
+        "sampler": model.config and dataclasses.asdict(model.config.sampler),
+        "precision": model.config and model.precision,
+    }
+
+
+def _model_scans(model: Model, route: Drive, evidence: _Evidence, sensor: Sensor, options: Options) -> Iterator[Scan]:
     simulator, prefix = Simulator(model, sensor=sensor), evidence.prefix
     grid, known = simulator.config.sensor, len(prefix or ())
     most_voxels = len(evidence.sources or ()) * evidence.frozen * grid.rows * grid.columns  # none may be forgotten
     simulator.cache_voxels = max(simulator.cache_voxels, min(power_of_two(most_voxels), MAX_CACHE_VOXELS // 4))
-    state = simulator.reset(seed, prefix, sources=evidence.sources, frozen=evidence.frozen)
+    state = simulator.reset(options.seed, prefix, sources=evidence.sources, frozen=evidence.frozen)
 
     replayed = [frame for frame in route.frames[:known] if prefix and frame in prefix.frames]
     for frame in replayed:
@@ -153,15 +199,10 @@ def _model_scans(model: Model, route: Drive, evidence: _Evidence, sensor: Sensor
         if sensor == prefix.sensor:
             yield scan.on_grid(sensor)
         else:
-            range_m = resample(scan.range_image(prefix.sensor), prefix.sensor, sensor)
-            yield Scan.from_range_image(sensor, range_m, measured=True)
+            range_m = resample(shaded_image(scan, prefix.sensor), prefix.sensor, sensor, keep_shade=True)
+            yield scan_of(sensor, range_m, measured=True, has_shade=True)
     if route := route[len(replayed) :]:
-        spare = (
-            (1 - known - len(route)) % BLOCK_FRAMES if simulator.planner.causal else 0
-        )  # models learn from whole blocks
-        poses, motion = trajectory.continued(*route.path(), spare)
-        boxes = route.boxes and route.boxes + route.boxes[-1:] * spare
-        controls = Controls(poses, boxes, None if evidence.sources else route.map, motion)
+        controls = whole_blocks(simulator, route, known, None if evidence.sources else route.map, options)
         state = state._replace(course=state.course._replace(pose_phase=route.pose_phase))
         yield from itertools.islice(simulator.scans(state, controls), len(route))
 
@@ -169,9 +210,7 @@ def _model_scans(model: Model, route: Drive, evidence: _Evidence, sensor: Sensor
 def _rollout(
     model: Model, route: Drive, wanted: tuple[int, ...], evidence: _Evidence, options: Options, record: dict[str, Any]
 ) -> Rollout:
-    seed, named = options.seed, None if options.sensor is None else load_sensor(options.sensor)
-    if not 0 <= seed < 2**32:
-        raise InputError(f"Got seed {seed}; expected 0 to {2**32 - 1}.")
+    named = None if options.sensor is None else load_sensor(options.sensor)
     if model.config is None and not evidence.sources:
         raise InputError("raycast needs observed scans, so it cannot generate. Use a model such as mini.")
     own = route.sensor or (model.config.sensor if model.config else load_sensor("mini32"))
@@ -182,27 +221,17 @@ def _rollout(
     plan = dataclasses.replace(route.select(wanted), sensor=output, has_scans=True)
 
     def generated() -> Iterator[Scan]:
-        made, kept = _model_scans(model, route, _Evidence(sources, prefix, evidence.frozen), output, seed), set(wanted)
+        made, kept = (
+            _model_scans(model, route, _Evidence(sources, prefix, evidence.frozen), output, options),
+            set(wanted),
+        )
         return (scan for frame, scan in zip(route.frames, made, strict=True) if frame in kept)
 
     caster = functools.partial(Raycaster, sources, plan) if sources and (options.fuse or not model.config) else None
-    grid = model.config.sensor.mounted_like(output) if model.config else output
-    record = record | {
-        "model": model.name,
-        "model_fingerprint": model.fingerprint,
-        "seed": int(seed),
-        "drive": route.source,
-        "observed": describe(sources.frames) if sources else None,
-        "frames": describe(wanted),
-        "path_crc32": zlib.crc32(route.path()[0].tobytes()),
-        "sensor": output.name,
-        "resampled_from": None if grid == output else f"{grid.name} ({grid.rows}x{grid.columns})",
-        "fused": bool(model.config and caster),
-        "sampler": model.config and dataclasses.asdict(model.config.sampler),
-        "precision": model.config and model.precision,
-    }
+    record = record | run_record(model, route, output, options) | {"fused": bool(model.config and caster)}
+    record |= {"observed": describe(sources.frames) if sources else None, "frames": describe(wanted)}
     return Rollout(
-        dataclasses.replace(plan, scan=_not_made, format="lidarverse", run=record),
+        dataclasses.replace(plan, scan=not_made, format="lidarverse", run=record),
         generated if model.config else None,
         caster,
     )
@@ -214,9 +243,33 @@ def generation(model: Model, scene: Drive | None, frames: Selection, options: Op
         scene = procedural_drive(
             options.seed, range(wanted[0], wanted[-1] + 1), model.config.sensor if model.config else "mini32"
         )
-    scene, _ = _understood(scene, wanted, _spanned(scene, wanted), None, options.sensor)
-    route = _with_moving_tracks(_route(scene, wanted, None, wanted[0]))
+    scene, _ = understood(scene, wanted, spanned(scene, wanted), None, options.sensor)
+    route = with_moving_tracks(_route(scene, wanted, None, wanted[0]))
     return _rollout(model, route, wanted, _Evidence(), options, {"task": "generate"})
+
+
+def prompted(model: Model, prompt: str | SceneGraph, frames: Selection, options: Options = Options()) -> Rollout:
+    """Generation along a layout for a sentence or a graph. Boxes suit any world model, so mini's layouts serve all."""
+    graph = parse_prompt(prompt) if isinstance(prompt, str) else prompt
+    if graph.caption and not (options.text is None or isinstance(options.text, str)):
+        raise InputError(f"Got embeddings, and the prompt has the caption {graph.caption!r}; expected one of the two.")
+    if graph.caption:
+        options = options._replace(text=", ".join(filter(None, [graph.caption, options.text])))  # type: ignore[list-item]
+    sensor = load_sensor(options.sensor or (model.config.sensor if model.config else "mini32"))
+    layouts = model if model.config and model.config.layout else load("mini")
+    rollout = generation(model, stage(layouts, graph, frames, sensor, options.seed), frames, options)
+    return rollout._replace(plan=dataclasses.replace(rollout.plan, run={**rollout.plan.run, "graph": graph.to_json()}))
+
+
+def _steered(observed: Drive, actions: Actions, count: int) -> Poses:
+    if len(actions) not in (1, count):
+        raise InputError(
+            f"Got {len(actions)} actions; expected {count}, one for each frame after the observed ones, or one for all."
+        )
+    sensor, (speed_mps, steering_rad) = sensor_of(observed), np.broadcast_to(actions.table, (count, 2)).T
+    ground = on_ground(observed.scan(observed.frames[-1]).points_m, yaw_rad=np.deg2rad(sensor.forward_deg))
+    each = dataclasses.replace(actions, speed_mps=speed_mps, steering_rad=steering_rad)
+    return each.poses(observed.path()[0][-1], observed.period_s, ground)
 
 
 def forecasting(
@@ -226,17 +279,22 @@ def forecasting(
     frames: Selection,
     poses: Poses | None = None,
     options: Options = Options(),
+    actions: Actions | None = None,
 ) -> Rollout:
+    if poses is not None and actions is not None:
+        raise InputError("Got both poses and actions; expected at most one of the two.")
     observed, wanted = frame_numbers(observed), frame_numbers(frames)
-    drive, poses = _understood(drive, observed, observed, poses, options.sensor)
-    sources = _with_moving_tracks(drive.select(observed))
+    drive, poses = understood(drive, observed, observed, poses, options.sensor)
+    sources = with_moving_tracks(drive.select(observed))
     start = sources.frames[-1] + 1
     if wanted[0] < start:
         raise InputError(
             f"Frame {wanted[0]} is not after the last observed frame, {start - 1}. "
             f"Forecast from {start} on, or resimulate."
         )
-    route = _route(dataclasses.replace(drive, boxes=None), wanted, poses, start)
+    driven = wanted if actions is None else frame_numbers(range(start, wanted[-1] + 1))
+    poses = poses if actions is None else _steered(sources, actions, len(driven))
+    route = _route(dataclasses.replace(drive, boxes=None), driven, poses, start)
     evidence = _Evidence(sources, sources.select(_last_run(drive, sources, start)))
     return _rollout(model, route, wanted, evidence, options, {"task": "forecast"})
 
@@ -253,8 +311,8 @@ def resimulation(
     if not abs(shift_left_m) <= MAX_SHIFT_M:
         raise InputError(f"Got a shift of {shift_left_m} m; expected at most {MAX_SHIFT_M:g} m to either side.")
     observed, wanted = frame_numbers(observed), frame_numbers(frames)
-    drive, poses = _understood(
-        _with_moving_tracks(drive), observed, _spanned(drive, observed, wanted), poses, options.sensor
+    drive, poses = understood(
+        with_moving_tracks(drive), observed, spanned(drive, observed, wanted), poses, options.sensor
     )
     sources, route = drive.select(observed), _route(drive, wanted, poses, wanted[0])
     forward_rad = np.deg2rad(sensor_of(drive).forward_deg)

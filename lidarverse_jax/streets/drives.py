@@ -13,7 +13,9 @@ from lidarverse_data.scene import Boxes, Map
 from lidarverse_data.selection import MAX_FRAMES, Selection, frame_numbers
 from lidarverse_data.sensor import Sensor, load_sensor
 from lidarverse_data.trajectory import checked_poses
+from lidarverse_jax.rendering.shading import scan_of
 from lidarverse_jax.streets import road, roadside, scanner, traffic
+from lidarverse_jax.streets.weather import WEATHER, in_weather
 
 _new_street = jax.jit(road.new_street)
 _scan = jax.jit(scanner.scan, static_argnums=1)
@@ -33,14 +35,18 @@ def _boxes(objects: traffic.Objects) -> Boxes:
     return Boxes(poses, sizes_m, tuple(map(str, boxes.track)), tuple(traffic.LABELS[i] for i in label), boxes.moving)
 
 
-def procedural_drive(seed: int = 0, frames: Selection = 20, sensor: Sensor | str = "mini32") -> Drive:
+def procedural_drive(
+    seed: int = 0, frames: Selection = 20, sensor: Sensor | str = "mini32", weather: str = "clear"
+) -> Drive:
     """A drive along the street of that seed, with exact poses, tracked boxes and a map. Scans are made on demand."""
     numbers, sensor = frame_numbers(frames), load_sensor(sensor)
     if not 0 <= seed < 2**32 or numbers[-1] >= MAX_FRAMES:
         raise InputError(
             f"Got seed {seed} and frame {numbers[-1]}; expected 0 to {2**32 - 1} and a frame below {MAX_FRAMES}."
         )
-    street = _new_street(jax.random.key(seed))
+    if weather not in WEATHER:
+        raise InputError(f"Got weather {weather!r}; expected one of {', '.join(WEATHER)}.")
+    street = in_weather(_new_street(jax.random.key(seed)), list(WEATHER).index(weather))
     sweeps, boxes, mapped = [], [], -_MAP_EVERY
     lines: dict[tuple[str, bytes], np.ndarray] = {}
     for frame in numbers:
@@ -52,13 +58,15 @@ def procedural_drive(seed: int = 0, frames: Selection = 20, sensor: Sensor | str
             lines |= {(kind, ends.tobytes()): ends for kind, part in around.items() for ends in part.ends_m[part.valid]}
 
     def scan(frame: int) -> Scan:
-        return Scan.from_range_image(
-            sensor, np.asarray(_scan(street, sensor, np.int32(frame))[0].range_m), measured=True
-        )
+        range_m = np.asarray(_scan(street, sensor, np.int32(frame))[0].range_m)
+        return scan_of(sensor, range_m, measured=True, has_shade=True)
 
     starts, motions = (checked_poses(part, "the street") for part in zip(*sweeps, strict=True))
     vector_map = Map(tuple(ends.astype(np.float64) for ends in lines.values()), tuple(kind for kind, _ in lines))
-    times_s, name = np.array(numbers) / sensor.rate_hz, f"procedural street {seed}"
+    times_s, name = (
+        np.array(numbers) / sensor.rate_hz,
+        f"procedural street {seed}" + f" in {weather}" * (weather != "clear"),
+    )
     return Drive(
         numbers, scan, starts, times_s, sensor, tuple(boxes), vector_map, 0.0, invert(motions), "procedural", name
     )

@@ -40,6 +40,11 @@ class Street(NamedTuple):
     sensor_height_m: Scalar
     sensor_tilt_rad: Float[Array, " 2"]
     drop_rate: Scalar
+    rain: Scalar  # from 0 to 1
+    fog: Scalar
+    # The ego vehicle leaves its lane on an arc, which touches the lane at that time. It is for short clips.
+    swerve_per_m: Scalar
+    swerve_at_s: Scalar
 
     @property
     def kerb_offset_m(self) -> Scalar:
@@ -74,6 +79,7 @@ def new_street(key: Array) -> Street:
         sensor_height_m=between(u[21], 1.6, 2.15),
         sensor_tilt_rad=between(u[22:24], -0.02, 0.02),
         drop_rate=0.03 * u[24] ** 3,
+        **dict.fromkeys(("rain", "fog", "swerve_per_m", "swerve_at_s"), jnp.float32(0)),
     )
 
 
@@ -109,7 +115,9 @@ def ego_pose(street: Street, time_s: Array) -> Float[Array, "... 4 4"]:
     along_m = ego_along_m(street, time_s)
     wander = along_m / 14 + street.phases[3]
     left_m = -(street.ego_lane + 0.5) * street.lane_m + 0.4 * jnp.sin(wander)
-    position_m, heading = locate(street, along_m, left_m, street.sensor_height_m)
+    arc_m = along_m - ego_along_m(street, street.swerve_at_s)
+    position_m, heading = locate(street, along_m, left_m + street.swerve_per_m * arc_m**2 / 2, street.sensor_height_m)
+    heading += jnp.arctan(street.swerve_per_m * arc_m)
     pitch = street.sensor_tilt_rad[0] + 0.005 * jnp.sin(along_m / 2.3 + street.phases[4])
     roll = street.sensor_tilt_rad[1] + 0.005 * jnp.sin(along_m / 3.7 + street.phases[5])
     return from_euler(position_m, heading + 0.4 / 14 * jnp.cos(wander), pitch, roll)

@@ -13,7 +13,7 @@ from jax.sharding import Mesh
 
 from lidarverse_jax import sharding
 from lidarverse_jax.models.config import ModelConfig
-from lidarverse_jax.training.sources import street_clip
+from lidarverse_jax.training.sources import Streets, street_clip
 
 Batches = Callable[[int], Iterator[Any]]  # the batches from this one on
 
@@ -26,7 +26,7 @@ class Reuse:
     passes: int = 1
 
 
-def example_maker(config: ModelConfig, examples: Any, mesh: Mesh, batch: int) -> jax.stages.Wrapped:
+def example_maker(config: ModelConfig, examples: Any, mesh: Mesh, batch: int, mix: Streets) -> jax.stages.Wrapped:
     """`(tokenizer, clips or None for streets, key, the batch's number) -> examples`."""
 
     def make(tokenizer: Any, clips: Any, key: jax.Array, number: jax.Array) -> Any:
@@ -34,7 +34,8 @@ def example_maker(config: ModelConfig, examples: Any, mesh: Mesh, batch: int) ->
 
         def one(tokenizer: Any, clip: Any, key: jax.Array) -> Any:
             key, street_key = jax.random.split(key)
-            return examples(config, tokenizer, clip or street_clip(config, examples.frames, street_key), key, batch_key)
+            clip = clip or street_clip(config, examples.frames, street_key, mix)
+            return examples(config, tokenizer, clip, key, batch_key)
 
         return sharding.map_examples(mesh, one)(tokenizer, clips, jax.random.split(key, batch))
 

@@ -16,9 +16,11 @@ from lidarverse_jax.models import codec
 from lidarverse_jax.models.codec import Variables
 from lidarverse_jax.models.config import ModelConfig
 from lidarverse_jax.models.dit import Conditions
+from lidarverse_jax.models.ego import ego_state
 from lidarverse_jax.objectives.flow import LatentClips
 from lidarverse_jax.objectives.rollout import Episode, with_static_memory
-from lidarverse_jax.rendering.points import RangeImages
+from lidarverse_jax.rendering.points import RangeImages, nearer
+from lidarverse_jax.rendering.shading import shaded
 from lidarverse_jax.streets import road
 from lidarverse_jax.training.sources import Clip
 
@@ -50,6 +52,12 @@ def _field_of_view(sensor: Sensor, share: float, key: Array) -> Bool[Array, "h w
     return seen & ((shadowed >= share) | (across**2 + upward**2 > 1).all(axis=0))
 
 
+def _as_a_rig_gives(config: ModelConfig, range_m: RangeImages, restricted: float, unshaded: float, key: Array) -> Array:
+    """With a restricted view, and with no intensity, in these shares of the clips."""
+    range_m *= _field_of_view(config.sensor, restricted, key)
+    return jnp.where(jax.random.bernoulli(jax.random.fold_in(key, 2), unshaded), shaded(range_m, 0), range_m)
+
+
 @dataclasses.dataclass(frozen=True)
 class RangeClips:
     """Clips of range images in metres, for the tokenizer."""
@@ -57,10 +65,11 @@ class RangeClips:
     frames: int = 8
     layout_share: float = 0.0  # clips that show the map and boxes instead of scans
     restricted_share: float = 0.0  # see `_field_of_view`
+    unshaded_share: float = 0.0  # clips whose intensity is unknown
 
     def __call__(self, config: ModelConfig, tokenizer: Variables, clip: Clip, key: Array, batch_key: Array) -> Array:
         kind_key, fan_key = jax.random.split(key)
-        range_m = clip.scans.range_m * _field_of_view(config.sensor, self.restricted_share, fan_key)
+        range_m = _as_a_rig_gives(config, clip.scans.range_m, self.restricted_share, self.unshaded_share, fan_key)
         if not self.layout_share:
             return range_m
         return jax.lax.cond(
@@ -86,6 +95,10 @@ class Episodes:
     prefill: bool = False  # known frames are in the rolling cache from the start, as they are in a simulator
     unboxed_share: float = 0.0  # clips whose rolling cache is told of no boxes, as most logs have none
     restricted_share: float = 0.0  # see `_field_of_view`
+    unshaded_share: float = 0.0  # clips whose evidence has no intensity
+    unmapped_share: float = 0.0  # layouts that show the boxes alone
+    text_dropout: float = 0.2
+    ego_dropout: float = 0.1
 
     def __post_init__(self) -> None:
         if self.known_share and not 0 < min(self.known_frames, default=0) <= max(self.known_frames) < self.frames:
@@ -112,7 +125,7 @@ class Episodes:
             sources = frame < jax.random.choice(keys[3], jnp.array(self.source_frames))
 
         # Only the evidence has a restricted view. A model that made such scans too would drift into making them.
-        evidence_m = clip.scans.range_m * _field_of_view(config.sensor, self.restricted_share, fan_key)
+        evidence_m = _as_a_rig_gives(config, clip.scans.range_m, self.restricted_share, self.unshaded_share, fan_key)
         scans = clip.scans._replace(
             range_m=jnp.where((frame < known)[:, None, None], evidence_m, clip.scans.range_m),
             boxes=clip.scans.boxes._replace(valid=clip.scans.boxes.valid & (boxed >= self.unboxed_share)),
@@ -123,10 +136,17 @@ class Episodes:
         if self.geometry_shares[2]:
             given = memory.empty(voxels, self.frames), clip.scans._replace(range_m=evidence_m, valid=sources)
             frozen_m = jax.lax.cond(mode == 2, memory.frozen_geometry, lambda *_: frozen_m, *given)
+
+        mapped, captioned, has_ego = jax.random.uniform(jax.random.fold_in(key, 4), (3,))
+        clip = clip._replace(map=clip.map._replace(valid=clip.map.valid & (mapped >= self.unmapped_share)))
         with_layout &= clip.map.valid.any() | clip.scans.boxes.valid.any()
-        return Episode(
-            scans, world, frame < known, None, _layout(config, clip), frozen_m, with_layout, mode > 0, mode == 1
-        )
+        text = ego = None
+        if clip.text is not None:  # weather that no evidence shows keeps its words, so that no text means clear
+            text = clip.text * ((captioned >= self.text_dropout) | (clip.murky & (known == 0) & (mode < 2)))
+        if config.dit and config.dit.ego_state:
+            ego = ego_state(config.sensor, clip.scans.sweeps.world_from_start) * (has_ego >= self.ego_dropout)
+        told = _layout(config, clip), frozen_m, with_layout, mode > 0, mode == 1, text, ego
+        return Episode(scans, world, frame < known, None, *told)
 
     def __call__(self, config: ModelConfig, tokenizer: Variables, clip: Clip, key: Array, batch_key: Array) -> tuple:
         key, noise_key = jax.random.split(key)
@@ -140,15 +160,25 @@ class ConditionedClips(Episodes):
     """`LatentClips`: an episode whose rolling geometry comes from the true scans, with everything encoded."""
 
     pixels: bool = False  # also keep the scans, for a loss on decoded pixels
+    shaped_share: float = 0.0  # clips with a layout whose geometry shows its objects, as it does those with a shape
 
     def __call__(self, config: ModelConfig, tokenizer: Variables, clip: Clip, key: Array, batch_key: Array) -> tuple:
         key, noise_key = jax.random.split(key)
         e = self.episode(config, clip, key, batch_key)
         range_m, geometry_m, roll = e.scans.range_m, e.frozen_m, with_static_memory(config).memory.rolling_geometry
-        if self.geometry_shares[1]:
+        if self.geometry_shares[1] and self.frames > 1:
             geometry_m = jax.lax.cond(e.rolling, roll, lambda *_: e.frozen_m, e.world, e.scans)
+        in_layout = e.use_layout & (e.layout_m > 0) & (jnp.abs(e.layout_m - range_m) < _LAYOUT_SLACK_M)
+        if self.shaped_share:
+            boxes_m = _layout(config, clip._replace(map=clip.map._replace(valid=jnp.zeros_like(clip.map.valid))))
+            shown = (
+                in_layout
+                & (boxes_m == e.layout_m)
+                & jax.random.bernoulli(jax.random.fold_in(key, 5), self.shaped_share)
+            )
+            geometry_m = nearer(geometry_m, range_m * shown)
         images = [range_m, e.layout_m] + [geometry_m] * (self.geometry_shares[0] < 1)
         latents = _latents(config, tokenizer, jnp.stack(images), noise_key)
-        told = Conditions(latents[1] * e.use_layout, latents[-1] * e.use_geometry, e.known, jnp.int32(config.sensor_id))
-        in_layout = e.use_layout & (e.layout_m > 0) & (jnp.abs(e.layout_m - range_m) < _LAYOUT_SLACK_M)
+        given = latents[1] * e.use_layout, latents[-1] * e.use_geometry, e.known, jnp.int32(config.sensor_id)
+        told = Conditions(*given, e.text, e.ego)
         return LatentClips(latents[0], told, *(range_m, in_layout) * self.pixels)

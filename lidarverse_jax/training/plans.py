@@ -12,7 +12,7 @@ from lidarverse_jax import sharding
 from lidarverse_jax.models.config import ModelConfig
 from lidarverse_jax.models.initial import network_shapes
 from lidarverse_jax.objectives.objective import Objective
-from lidarverse_jax.training import batches
+from lidarverse_jax.training import batches, starting
 from lidarverse_jax.training.recipes import Recipe, Stage
 from lidarverse_jax.training.step import Learner, TrainState
 from lidarverse_jax.weights import package, settings
@@ -27,6 +27,11 @@ class Plan:
     objective: Objective
     examples: Any
     steps_before: int
+    others: tuple["Plan", ...] = ()  # the same stage on the model's other sensors
+
+    @property
+    def turns(self) -> tuple[int, ...]:
+        return self.stage.sensor_turns or tuple(range(1 + len(self.others)))
 
     def learner(self, layout: sharding.Layout, devices: Sequence[Any] | None = None) -> Learner:
         mesh = sharding.make_mesh(layout, self.stage.batch, devices)
@@ -42,7 +47,7 @@ class Plan:
         return learner.state_shapes(_network_shapes(self.config))
 
     def maker(self, learner: Learner) -> jax.stages.Wrapped:
-        return batches.example_maker(self.config, self.examples, learner.mesh, self.stage.batch)
+        return batches.example_maker(self.config, self.examples, learner.mesh, self.stage.batch, self.stage.streets)
 
     def flops_per_step(self, batch: Any) -> float | None:
         one = jax.tree.map(lambda x: jax.ShapeDtypeStruct((1, *x.shape[1:]), x.dtype), batch)
@@ -73,18 +78,23 @@ def plans_of(recipe: Recipe) -> list[Plan]:
             config = settings.from_json(
                 ModelConfig, settings.merged(settings.to_json(config), stage.model), f"{where}.model"
             )
-            if plans and package.stored_shapes(_network_shapes(config)) != old:
-                raise InputError(
-                    f"{where}.model changes the shapes of the weights; expected those of the stage before."
-                )
-        computing = _computing(config, stage)
-        objective = stage.objective.build(f"{where}.objective", recipe.folder)(computing, stage.optimizer)
+            if plans:  # only controls may be added
+                unread: Any = {tensor: package.Tensor(shape, None) for tensor, shape in old.items()}  # type: ignore[arg-type]
+                starting.fitting(config, unread, f"the stage before {where}.model")
+        grids, build = _computing(config, stage).grids, stage.objective.build(f"{where}.objective", recipe.folder)
+        objective, *others = (build(grid, stage.optimizer) for grid in grids)
         if not isinstance(objective, Objective):
             raise InputError(f"{stage.objective.name} gave a {type(objective).__name__}; expected an Objective.")
+        if not set(stage.sensor_turns) <= set(range(len(grids))):
+            raise InputError(f"{where}.sensor_turns is {stage.sensor_turns}; expected 0 to {len(grids) - 1}.")
         examples = stage.examples.build(f"{where}.examples", recipe.folder)
         if not 1 <= getattr(examples, "frames", 0) <= 256:
             raise InputError(f"{where}.examples is {examples}; expected a dataclass with 1 to 256 frames.")
         config = dataclasses.replace(config, sampler=objective.sampler or config.sampler)
-        plans.append(Plan(name, stage, computing, config, objective, examples, before))
+        first, *rest = (
+            Plan(name, stage, grid, config, own, examples, before)
+            for grid, own in zip(grids, (objective, *others), strict=True)
+        )
+        plans.append(dataclasses.replace(first, others=tuple(rest)))
         before += stage.steps
     return plans

@@ -20,6 +20,7 @@ from lidarverse_jax.models.dit import Saved
 from lidarverse_jax.objectives.optimizers import OptimizerConfig
 from lidarverse_jax.sharding import Layout
 from lidarverse_jax.training.batches import Reuse
+from lidarverse_jax.training.sources import Streets
 from lidarverse_jax.weights import settings
 from lidarverse_jax.weights.loading import open_model
 
@@ -57,6 +58,8 @@ class Stage:
     saved: Saved | None = None  # what blocks keep for the backward pass, if not as the model says
     tokenizer_dtype: Literal["float32", "float16", "bfloat16"] | None = None  # within this stage alone
     model: dict[str, Any] = dataclasses.field(default_factory=dict)  # changes to the model, from this stage on
+    sensor_turns: tuple[int, ...] = ()  # which of the model's sensors each step takes, in a cycle; by default all
+    streets: Streets = Streets()
     reuse: Reuse = Reuse()
     stored_examples: int = 0  # encode so many once, and train from those
 
@@ -69,6 +72,7 @@ class Recipe:
     start: str = ""  # a model to start from. The file's `model` then holds only the changes to it
     cosmos: str = ""  # a Cosmos checkpoint for the DiT to start from
     data: str = ""  # a training set, or several as FOLDER=WEIGHT,...; else procedural streets
+    captions: str = ""  # a JSON file with the caption of each of its drives, by FORMAT/NAME
     seed: int = 0
     mesh: Layout = Layout()
     checkpoint_every: int = 1000

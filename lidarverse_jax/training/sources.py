@@ -1,23 +1,29 @@
 """Where clips come from: procedural streets, which the device makes, or a training set, which the host reads."""
 
 import dataclasses
+import functools
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array
+from jaxtyping import Array, Bool, Float
 
 from lidarverse_data.training_set import Windows
+from lidarverse_jax.language.captions import embedded
+from lidarverse_jax.language.motion import motion_prompt
 from lidarverse_jax.memory.spatial import Scans
 from lidarverse_jax.models.config import ModelConfig
 from lidarverse_jax.rendering.layout import Segments
 from lidarverse_jax.rendering.resample import resample
+from lidarverse_jax.rendering.shading import shaded, to_shade
 from lidarverse_jax.simulation.course import Planner
 from lidarverse_jax.simulation.frames import frames_of, stack_sweeps
-from lidarverse_jax.streets import road, scanner
+from lidarverse_jax.streets import road, scanner, weather
 
 _MAX_BOXES, _MAX_SEGMENTS = 512, 65_536
+_SWERVE_M_PER_S2, _SHARPEST_PER_M = 4.0, 0.12
 
 
 class Clip(NamedTuple):
@@ -25,11 +31,44 @@ class Clip(NamedTuple):
 
     scans: Scans
     map: Segments
+    text: Float[Array, "tokens text_width"] | None = None
+    murky: Bool[Array, ""] | None = None  # its caption names rain or fog
 
 
-def street_clip(config: ModelConfig, frames: int, key: Array) -> Clip:
-    clip = scanner.clip(road.new_street(key), config.sensor, jnp.arange(frames))
-    return Clip(clip.scans, clip.map)
+@dataclasses.dataclass(frozen=True)
+class Streets:
+    """The shares of procedural clips that are out of the ordinary."""
+
+    weather_share: float = 0.0  # rain or fog
+    swerve_share: float = 0.0  # the ego vehicle steers out of its lane
+
+
+def _text(config: ModelConfig, caption: str, poses: np.ndarray, random: np.random.Generator) -> np.ndarray:
+    told = config.text and config.text.motion_prompts and random.random() < 0.5
+    return embedded(config, caption, motion_prompt(poses, 1 / config.sensor.rate_hz) if told else None)
+
+
+def _street_text(config: ModelConfig, facts: Array, poses: Array, seed: Array) -> np.ndarray:
+    random = np.random.default_rng(int(seed))
+    return _text(config, weather.caption(np.asarray(facts), random), np.asarray(poses), random)
+
+
+def street_clip(config: ModelConfig, frames: int, key: Array, mix: Streets = Streets()) -> Clip:
+    street = road.new_street(key)
+    murky, foggy, strength, swerves, sharpness = road.draws(street, 10, jnp.int32(0), 5)
+    street = weather.in_weather(street, (murky < mix.weather_share) * (1 + (foggy < 0.4)), 0.5 + strength / 2)
+    sharpest_per_m = jnp.minimum(_SWERVE_M_PER_S2 / street.ego_speed_mps**2, _SHARPEST_PER_M)
+    street = street._replace(
+        swerve_per_m=(swerves < mix.swerve_share) * (2 * sharpness - 1) * sharpest_per_m,
+        swerve_at_s=frames / 2 / config.sensor.rate_hz,
+    )
+    clip = scanner.clip(street, config.sensor, jnp.arange(frames))
+    if not (config.text and config.dit):
+        return Clip(clip.scans, clip.map)
+    like = jax.ShapeDtypeStruct((config.text.tokens, config.dit.text_width), jnp.float32)
+    given = weather.facts(street), clip.scans.sweeps.world_from_start, jax.random.bits(jax.random.fold_in(key, 2))
+    text = jax.pure_callback(functools.partial(_street_text, config), like, *given, vmap_method="sequential")
+    return Clip(clip.scans, clip.map, text, murky < mix.weather_share)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,6 +77,7 @@ class RecordedClips:
 
     config: ModelConfig
     windows: Windows
+    captions: Mapping[str, str] = dataclasses.field(default_factory=dict)  # by drive
 
     def __len__(self) -> int:
         return len(self.windows)
@@ -45,11 +85,19 @@ class RecordedClips:
     def __getitem__(self, index: int) -> Clip:
         window, planner = self.windows[index], Planner(self.config, _MAX_BOXES, _MAX_SEGMENTS)
         frames, origin_m = frames_of(window.sweeps, window.boxes), window.sweeps.world_from_start[0, :3, 3]
-        range_m = window.range_m
+        range_m, keep_shade = window.range_m, self.config.tokenizer.intensity
+        if keep_shade:
+            range_m = shaded(range_m, 0 if window.intensity is None else to_shade(window.intensity))
         if window.sensor != self.config.sensor:
             with jax.default_device(jax.local_devices(backend="cpu")[0]):  # so that it waits for no training step
-                range_m = np.array([resample(image, window.sensor, self.config.sensor) for image in range_m])
+                range_m = np.array(
+                    [resample(image, window.sensor, self.config.sensor, keep_shade=keep_shade) for image in range_m]
+                )
         boxes = planner.boxes(frames, origin_m)
         boxes = boxes._replace(moving=np.isin(boxes.track, boxes.track[boxes.moving]))  # type: ignore[arg-type]
         scans = Scans._make((range_m, stack_sweeps(frames, origin_m), boxes, np.ones(len(frames), bool)))
-        return Clip(scans, planner.segments(window.map, frames, origin_m))
+        clip = Clip(scans, planner.segments(window.map, frames, origin_m))
+        if not self.config.text:
+            return clip
+        given = self.captions.get(window.drive, ""), window.sweeps.world_from_start, np.random.default_rng(index)
+        return clip._replace(text=_text(self.config, *given), murky=np.False_)  # type: ignore[arg-type]

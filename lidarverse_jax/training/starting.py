@@ -1,6 +1,7 @@
 """A stage's first networks: stored tensors where there are any, fresh ones elsewhere, each straight into its shards."""
 
 import functools
+import re
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -19,13 +20,20 @@ from lidarverse_jax.weights.key_mapping import map_cosmos
 from lidarverse_jax.weights.package import STACKED, Tensor
 from lidarverse_jax.weights.torch_archive import read_torch_archive
 
+_OF_A_CONTROL = re.compile(r"/(cross|ego|intensity)_")  # what they add starts at zero
+_SENSORS = "dit/params/sensor_embedding"
+
 
 def fitting(config: ModelConfig, tensors: Mapping[str, Tensor], source: object) -> dict[str, Tensor]:
-    """A model's tensors for the networks that it has. Only cross-attention may be added or left out."""
-    kinds, plain = {name.partition("/")[0] for name in tensors}, lambda name: "/cross_" not in name
+    """A model's tensors for the networks that it has. Only a control's may be added or left out, and sensors added."""
+    kinds, plain = {name.partition("/")[0] for name in tensors}, lambda name: not _OF_A_CONTROL.search(name)
     shapes = {kind: own for kind, own in network_shapes(config).items() if kind in kinds}
     wanted = package.stored_shapes(shapes)
     found = {name: x for name, x in tensors.items() if name in wanted or (plain(name) and name.split("/")[0] in shapes)}
+    if (table := found.get(_SENSORS)) and (more := wanted[_SENSORS][0] - table.shape[0]) > 0:
+        found[_SENSORS] = Tensor(
+            (more + table.shape[0], table.shape[1]), lambda: np.pad(table.read(), [(0, more), (0, 0)])
+        )
     package.check_shapes({name: x for name, x in wanted.items() if plain(name) or name in found}, found, source)
     return found
 

@@ -45,9 +45,14 @@ class Model:
         guidance: float | None = None,
         kv_frames: int | None = None,
         precision: Precision | None = None,
+        text_guidance: float | None = None,
+        context_noise: float | None = None,
+        reinjection: float | None = None,
     ) -> Self:
         """The same weights, sampled in another way. `None` leaves a setting as it is."""
-        asked = {"steps": steps, "guidance": guidance, "kv_frames": kv_frames, "precision": precision}
+        changes: dict[str, Any] = {"steps": steps, "guidance": guidance, "text_guidance": text_guidance}
+        changes |= {"context_noise": context_noise, "reinjection": reinjection}
+        asked, changes = changes | {"kv_frames": kv_frames, "precision": precision}, changes | {"frames": kv_frames}
         if not (named := [name for name, value in asked.items() if value is not None]):
             return self
         if self.config is None:
@@ -55,7 +60,6 @@ class Model:
         if kv_frames is not None and self.config.sampler.visibility != "causal":
             raise InputError(f"{self.name} is bidirectional and keeps no K/V frames. Leave kv_frames out.")
         self.config.with_precision(precision or self.precision)  # refuses an unknown one now
-        changes: dict[str, Any] = {"steps": steps, "guidance": guidance, "frames": kv_frames}
         sampler = dataclasses.replace(self.config.sampler, **{k: v for k, v in changes.items() if v is not None})
         config = dataclasses.replace(self.config, sampler=sampler)
         return dataclasses.replace(self, config=config, precision=precision or self.precision)

@@ -12,7 +12,7 @@ from lidarverse_data.tracks import tracked_boxes
 from lidarverse_data.trajectory import checked_poses
 
 _SCENE_KEYS = {"format_version", "boxes", "map"}
-_BOX_KEYS = {"track", "label", "moving", "size_m", "pose", "centre_m", "yaw_deg"}
+_BOX_KEYS = {"track", "label", "moving", "size_m", "pose", "centre_m", "yaw_deg", "shape"}
 
 
 def _require_known(file: Path, given: dict[str, Any], known: set[str]) -> None:
@@ -43,6 +43,16 @@ def _boxes(file: Path, by_frame: dict[str, list[dict[str, Any]]], frames: tuple[
         np.array([box["size_m"] for _, box in each], np.float64).reshape(len(each), 3),
         [box.get("moving", False) for _, box in each] if any("moving" in box for _, box in each) else None,
     )
+    if shapes := {(place, str(box["track"])): box["shape"] for place, box in each if "shape" in box}:
+        found = tuple(
+            Boxes.from_json(
+                [
+                    box | ({"shape": shapes[n, box["track"]]} if (n, box["track"]) in shapes else {})
+                    for box in own.to_json()
+                ]
+            )
+            for n, own in enumerate(found)
+        )
     for frame, boxes in zip(frames, found, strict=True):
         if len(set(boxes.track)) < len(boxes):
             raise InputError(f"{file} gives a track twice in frame {frame}; expected one box for each. Rename one.")

@@ -1,0 +1,1 @@
+"""Words: captions as embeddings, motion as a sentence, and a sentence as a scene graph."""
