@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 os.environ["HF_HUB_OFFLINE"] = "1"  # no test may reach the network
+os.environ.setdefault("HF_HOME", str(Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"), "huggingface")))
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -51,6 +52,14 @@ def mini():
     import lidarverse_jax as lv
 
     return lv.load("mini")
+
+
+@pytest.fixture(scope="session")
+def text_encoder(mini):
+    from huggingface_hub import try_to_load_from_cache
+
+    if not try_to_load_from_cache(mini.config.text.encoder, "onnx/model.onnx"):
+        pytest.skip("run a command with --caption once, to download the text encoder")
 
 
 @pytest.fixture(scope="session")

@@ -88,7 +88,7 @@ def placed(changes: Changes, frames: Sequence[Boxes], pose: Pose, points_m: Floa
         _require_near(f"the x, y and yaw of a {name}", place, 3)
         if (label := class_of(name)) is None:
             raise InputError(f"There is no class {name!r} to insert; expected one of {', '.join(CLASSES)}.")
-        size_m, foot = np.array(CLASSES[label].size_m), on_ground(points_m, *place[:2], np.deg2rad(place[2]))
+        size_m, foot = np.array(CLASSES[label].size_m), on_ground(points_m, place[0], place[1], np.deg2rad(place[2]))
         box = pose @ foot @ from_euler(size_m * [0, 0, 0.5], 0.0)
         inserted += Boxes(box[None], size_m[None], (next(names),), (label,), np.zeros(1, bool)).shaped()
     return Edit(inserted, removed, moved_m)

@@ -49,7 +49,7 @@ def _stage_ms(simulator: Simulator, state: SimulatorState, controls: list[Contro
             (device, made), took_s = measure.timed(stage, config, simulator.weights, device, placed, made)
             seconds[name].append(took_s)
         start = time.perf_counter()
-        course.scans(config.sensor, block, np.asarray(made))
+        course.scans(config, block, np.asarray(made))
         seconds["host"].append(planning_s + time.perf_counter() - start)
     return {name: 1000 * float(np.median(each[1:])) for name, each in seconds.items()}
 

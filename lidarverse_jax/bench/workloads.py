@@ -70,7 +70,8 @@ def model_for(name: str, scans: str | None) -> Model:
     model = load(name)
     if model.config is None or model.config.sampler.visibility != "causal":
         raise InputError(f"{name} makes no stream of blocks; expected a causal model such as mini or {STUDENT}.")
-    config = dataclasses.replace(model.config, sensor=_regridded(model.config.sensor, scans))
+    sensor = _regridded(model.config.sensor, scans)
+    config = dataclasses.replace(model.config.grid_for(sensor), sensor=sensor)
     return dataclasses.replace(model, config=config)
 
 

@@ -84,7 +84,8 @@ def forecast(
     """Make the scans that follow the observed ones."""
     from lidarverse_jax.simulation.tasks import forecasting
 
-    log, route, steered = run.read(path), poses and lv.read_poses(poses), actions and lv.read_actions(actions)
+    log, route = run.read(path), lv.read_poses(poses) if poses else None
+    steered = lv.read_actions(actions) if actions else None
     run.write(forecasting(sampling.load(), log, observed, frames, route, run.task_options(), steered), out)
 
 
@@ -102,7 +103,7 @@ def resimulate(
     """Scan the recorded scene from another path or with another sensor."""
     from lidarverse_jax.simulation.tasks import resimulation
 
-    log, route = run.read(path), poses and lv.read_poses(poses)
+    log, route = run.read(path), lv.read_poses(poses) if poses else None
     run.write(resimulation(sampling.load(), log, observed, frames, route, shift_left, run.task_options()), out)
 
 

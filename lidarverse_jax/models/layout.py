@@ -20,8 +20,8 @@ SLOTS = 13  # the ego vehicle is the first
 STEPS, STEP_S = 6, 0.5
 
 # About the mean and the deviation of each of an object's numbers.
-_MEAN = np.float32([0, 1, 0, 1.1, 0.4, 0.6, 0, 0, *[1.5, 0] * STEPS, *[0.85] * 2 * SHAPE_SLICES])
-_SCALE = np.float32([12, 5, 0.2, 0.7, 0.5, 0.25, 0.5, 0.8, *[2, 0.8] * STEPS, *[0.3] * 2 * SHAPE_SLICES])
+_MEAN = np.array([0, 1, 0, 1.1, 0.4, 0.6, 0, 0, *[1.5, 0] * STEPS, *[0.85] * 2 * SHAPE_SLICES], np.float32)
+_SCALE = np.array([12, 5, 0.2, 0.7, 0.5, 0.25, 0.5, 0.8, *[2, 0.8] * STEPS, *[0.3] * 2 * SHAPE_SLICES], np.float32)
 NUMBERS = len(_MEAN)
 
 

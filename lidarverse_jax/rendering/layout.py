@@ -34,8 +34,8 @@ class BoxSlots(NamedTuple):
     def grown(self, margin_m: tuple[float, float, float], clearance_m: float) -> Self:
         """With margins at the ends, the sides and the top, and with the floor raised clear of the road."""
         length_m, width_m, top_m = margin_m
-        centre_m = transform(self.world_from_box, np.float32([0, 0, (top_m + clearance_m) / 2]))
-        size_m = self.size_m + np.float32([2 * length_m, 2 * width_m, top_m - clearance_m])
+        centre_m = transform(self.world_from_box, np.array([0, 0, (top_m + clearance_m) / 2], np.float32))
+        size_m = self.size_m + np.array([2 * length_m, 2 * width_m, top_m - clearance_m], np.float32)
         return self._replace(world_from_box=rigid(self.world_from_box[..., :3, :3], centre_m), size_m=size_m)
 
     def holding(self, point_m: Components) -> Int[Array, "*n"]:

@@ -19,7 +19,7 @@ from lidarverse_jax.rendering.solids import Rays, cast, unit_cube, world_rays
 
 VOID_MARGIN_M, VOID_CLEARANCE_M = (0.3, 0.3, 0.3), 0.08  # labelled boxes are tight, and the road is no part of them
 _SKIN_M = 0.06  # between a shape and its box
-_CORE_M = 0.15  # a ray that passes this deep into a box does not come out again
+_CORE_M = 0.15  # from a box's faces
 _FLOOR_M = 15.0  # how far behind a void its floor stands for the ground
 _SHADE, _GROUND_SHADE = 64, 40
 
@@ -39,6 +39,12 @@ def _to_bodies(rays: Rays, boxes: BoxSlots, shape: Float[Array, "m slices 2"]) -
     poses = rigid(jnp.repeat(pose[..., :3, :3], SHAPE_SLICES, axis=1), transform(pose, centre_m))
     sizes_m = jnp.stack(jnp.broadcast_arrays(1 / SHAPE_SLICES, width, height), axis=-1) * size_m
     return cast(rays, unit_cube, poses.reshape(-1, 4, 4), sizes_m.reshape(-1, 3), jnp.repeat(boxes.valid, SHAPE_SLICES))
+
+
+def to_cores(rays: Rays, boxes: BoxSlots) -> Float[Array, "*n"]:
+    """The distance to the nearest box's core, which no ray comes out of again."""
+    core_m = jnp.maximum(boxes.size_m - 2 * _CORE_M, boxes.size_m / 2)
+    return cast(rays, unit_cube, boxes.world_from_box, core_m, boxes.valid)
 
 
 def draw_shapes(sensor: Sensor, sweeps: Sweep, shapes: Shapes) -> RangeImages:
@@ -68,8 +74,7 @@ def _blocked(rays: Rays, range_m: Float[Array, "h w"], solids: BoxSlots, shape: 
 
     def stop(box: BoxSlots, shape: Array, range_m: Array) -> tuple[Array, Array]:
         body_m = _to_bodies(rays, *jax.tree.map(lambda x: x[None], (box, shape)))
-        core_m = jnp.maximum(box.size_m - 2 * _CORE_M, box.size_m / 2)
-        met_m = jnp.minimum(body_m, cast(rays, unit_cube, box.world_from_box[None], core_m[None], box.valid[None]))
+        met_m = jnp.minimum(body_m, to_cores(rays, jax.tree.map(lambda x: x[None], box)))
         inside = inside_box(rays.origin_m + finish(range_m)[..., None] * rays.direction, *box[:2])
         passes = (range_m > met_m) & ~inside & (jnp.isfinite(range_m) | (met_m < farthest_m))
         return jnp.where(passes, met_m, jnp.inf), finish(body_m)

@@ -15,12 +15,14 @@ from lidarverse_data.calibration import sensor_of
 from lidarverse_data.compensation import as_measured, as_recorded
 from lidarverse_data.drive import Drive, briefly
 from lidarverse_data.edits import Changes, Edit, edited, placed
+from lidarverse_data.errors import InputError
 from lidarverse_data.geometry import in_range, lift_components, look_up, to_world
-from lidarverse_data.poses import Components, Sweep, components, from_euler, invert
+from lidarverse_data.poses import Components, Pose, Sweep, components, from_euler, invert
 from lidarverse_data.scan import Scan
 from lidarverse_data.scene import CLASSES, overlapping
 from lidarverse_data.selection import Selection, describe
 from lidarverse_data.sensor import Sensor
+from lidarverse_jax.memory.hash_table import power_of_two
 from lidarverse_jax.models import codec
 from lidarverse_jax.raycasting.fusion import fuse
 from lidarverse_jax.raycasting.raycast import Cast, Image, Mask, Raycaster
@@ -44,15 +46,18 @@ class _Stage(NamedTuple):
     sweeps: Sweep
     boxes: BoxSlots
     shapes: shapes.Shapes
+    sensor_m: Float[np.ndarray, "1 3"]  # at the scan's pose
+    true_sweeps: Sweep
 
 
-def _stage(frame: Frame, edit: Edit, reach_m: float) -> _Stage:
+def _stage(frame: Frame, true: Frame, pose: Pose, edit: Edit, reach_m: float) -> _Stage:
     """Boxes that had a shape before are not held to it again."""
     boxes, voids = edited(frame.boxes, [edit])
     origin_m, is_new = frame.sweep.world_from_start[:3, 3], np.isin(boxes.track, [*edit.inserted.track, *edit.moved_m])
     slots = stack_boxes([frame._replace(boxes=boxes[~is_new])], origin_m, reach_m, _MAX_BOXES)
     new = stack_shapes([frame._replace(boxes=boxes[is_new])], [voids], origin_m, reach_m)
-    return _Stage(stack_sweeps([frame], origin_m), slots, new)
+    sensor_m = (pose[None, :3, 3] - origin_m).astype(np.float32)
+    return _Stage(stack_sweeps([frame], origin_m), slots, new, sensor_m, stack_sweeps([true], origin_m))
 
 
 def _first(tree: Any) -> Any:
@@ -60,28 +65,32 @@ def _first(tree: Any) -> Any:
 
 
 @jax.jit
-def _whose(stage: _Stage, point_m: Components) -> tuple[Bool[jax.Array, "*n"], Bool[jax.Array, "*n"]]:
-    """Which points are of an object that has left, and which lie in a new one's box."""
-    _, others, (new, _, voids) = _first(stage)
+def _compiled_whose(stage: _Stage, point_m: Components) -> Bool[jax.Array, "3 n"]:
+    _, others, (new, _, voids), sensor_m, _ = _first(stage)
     has_left = voids.grown(shapes.VOID_MARGIN_M, shapes.VOID_CLEARANCE_M).holding(point_m) >= 0
-    return has_left & (others.holding(point_m) < 0), new.holding(point_m) >= 0
+    is_new, sight = new.holding(point_m) >= 0, solids.Rays(sensor_m, jnp.stack(point_m, axis=-1) - sensor_m)
+    return jnp.array([has_left & (others.holding(point_m) < 0), is_new, (shapes.to_cores(sight, new) < 1) & ~is_new])
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def _distances(sensor: Sensor, stage: _Stage) -> Float[jax.Array, "3 h w"]:
     """How far each ray goes to a void, to a new box, and to either with its margin."""
-    sweep, _, (new, _, voids) = _first(stage)
+    sweep, _, (new, _, voids), *_ = _first(stage)
     rays, both = solids.world_rays(sensor, sweep), jax.tree.map(lambda *x: jnp.concatenate(x), new, voids)
     each = voids, new, both.grown(shapes.VOID_MARGIN_M, 0.0)
     return jnp.array([solids.cast(rays, solids.unit_cube, b.world_from_box, b.size_m, b.valid) for b in each])
 
 
-def _padded_whose(stage: _Stage, point_m: Components) -> tuple[np.ndarray, np.ndarray]:
-    """Scans differ in length, and share one compilation."""
+def _whose(stage: _Stage, point_m: Components) -> Bool[np.ndarray, "3 *n"]:
+    """Which points are of an object that has left, which lie in a new one's box, and which behind it.
+
+    The last is as the scan's user sees it, from its pose: the beams start elsewhere, and move during the sweep.
+    """
     count = point_m[0].size
-    padded = tuple(np.pad(np.float32(part).ravel(), (0, -count % 2**16)) for part in point_m)
-    left, new = (np.asarray(x)[:count].reshape(point_m[0].shape) for x in _whose(stage, padded))
-    return left, new
+    padded = tuple(
+        np.pad(np.float32(part).ravel(), (0, power_of_two(count) - count)) for part in point_m
+    )  # to share compilations
+    return np.asarray(_compiled_whose(stage, padded))[:, :count].reshape(3, *point_m[0].shape)
 
 
 class _Original(NamedTuple):
@@ -93,14 +102,19 @@ class _Original(NamedTuple):
     column: np.ndarray
     range_m: np.ndarray  # of each point; infinite outside the sensor's fan
     has_left: np.ndarray
+    is_behind: np.ndarray
 
     @classmethod
     def of(cls, sensor: Sensor, stage: _Stage, scan: Scan) -> "_Original":
         pixel = look_up(sensor, components(scan.points_m.astype(np.float32)))
-        when = sensor.sweep_fraction(pixel.column) if scan.time_s is None else scan.time_s * sensor.rate_hz
-        world_m = to_world(_first(stage.sweeps), np.float32(when), components(scan.points_m))
+        when = np.float32(sensor.sweep_fraction(pixel.column) if scan.time_s is None else scan.time_s * sensor.rate_hz)
+        # A label may fit the points as they are stored, or where they truly were.
+        stored, true = (
+            _whose(stage, to_world(_first(own), when, components(scan.points_m)))
+            for own in (stage.sweeps, stage.true_sweeps)
+        )  # type: ignore[arg-type]
         range_m = np.where(pixel.in_fan, pixel.range_m, np.inf)
-        return cls(stage, scan, pixel.row, pixel.column, range_m, _padded_whose(stage, world_m)[0])
+        return cls(stage, scan, pixel.row, pixel.column, range_m, stored[0] | true[0], stored[2])
 
     def extreme_m(self, sensor: Sensor, which: np.ndarray, pick: np.ufunc, otherwise: float) -> Image:
         """Several points may share a pixel."""
@@ -120,13 +134,13 @@ def _changed(sensor: Sensor, original: _Original, cast: Cast | None, made_m: Ima
     # A dark or glassy object left no point on some of the rays that it stopped.
     uncovered = np.isinf(nearest_m) & (np.isfinite(void_m) | (original.extreme_m(sensor, ~kept, np.maximum, 0) > 0))
 
-    def is_new(range_m: Image) -> Mask:
-        return (range_m > 0) & _padded_whose(stage, lift_components(sensor, _first(stage.sweeps), range_m))[1]
+    def whose(range_m: Image) -> Bool[np.ndarray, "3 h w"]:
+        return (range_m > 0) & _whose(stage, lift_components(sensor, _first(stage.sweeps), range_m))
 
-    proposed_m, measured = made_m * (uncovered | is_new(made_m)), np.zeros(sensor.shape, bool)
+    proposed_m, measured = made_m * (uncovered | whose(made_m)[1]), np.zeros(sensor.shape, bool)
     if cast is not None:
         cast_m = shaded(cast.range_m, 0 if cast.intensity is None else to_shade(cast.intensity))
-        is_used = is_new(cast_m) | (uncovered & ~is_new(proposed_m))
+        is_used = whose(cast_m)[1] | (uncovered & ~whose(proposed_m)[1])
         proposed_m, measured = np.where(is_used, cast_m, proposed_m), is_used & cast.measured
         uncovered &= ~cast.shut
     proposed_m = np.where(proposed_m < np.where(farthest_m > 0, farthest_m, np.inf), proposed_m, 0)
@@ -134,7 +148,7 @@ def _changed(sensor: Sensor, original: _Original, cast: Cast | None, made_m: Ima
     scene_m = np.where(proposed_m > 0, proposed_m, farthest_m)
     final_m = np.asarray(shapes.compiled_enforce(sensor, stage.sweeps, scene_m[None], stage.shapes, stage.boxes)[0])
     is_changed = (uncovered | np.isfinite(box_m)) & ((proposed_m > 0) | (final_m != scene_m))
-    added_m = final_m * (is_changed & in_range(sensor, final_m) & (final_m < nearest_m))
+    added_m = final_m * (is_changed & in_range(sensor, final_m) & (final_m < nearest_m) & ~whose(final_m)[2])
     return added_m, measured & (final_m == scene_m), np.where(is_changed, np.where(final_m > 0, final_m, box_m), np.inf)
 
 
@@ -146,7 +160,7 @@ def _composed(
     added, seen = Scan.from_range_image(sensor, added_m, measured=False), added_m > 0
     intensity = to_intensity(shade_of(added_m[seen]))
     added = as_recorded(plan, dataclasses.replace(added, intensity=intensity, measured=measured[seen]), position)
-    fired_s = np.float32(sensor.sweep_fraction(original.column) / sensor.rate_hz)
+    fired_s = (sensor.sweep_fraction(original.column) / sensor.rate_hz).astype(np.float32)
     old = dataclasses.replace(
         recorded,
         row=original.row.astype(np.int16),
@@ -155,13 +169,10 @@ def _composed(
         measured=np.ones(len(recorded), bool) if recorded.measured is None else recorded.measured,
     )
     is_hidden = np.isfinite(original.range_m) & (original.range_m > hidden_m[original.row, original.column])
-    fields = vars(old[~original.has_left & ~is_hidden])
-    return Scan(
-        **{
-            name: x if x is None else np.concatenate([x, vars(added)[name]], dtype=x.dtype, casting="unsafe")
-            for name, x in fields.items()
-        }
-    )
+    kept = {
+        name: x for name, x in vars(old[~original.has_left & ~original.is_behind & ~is_hidden]).items() if x is not None
+    }
+    return Scan(**{name: np.concatenate([x, vars(added)[name].astype(x.dtype)]) for name, x in kept.items()})
 
 
 def _generated(
@@ -210,7 +221,9 @@ def editing(
     opening = next(observed_scans(recorded))
     edit = placed(changes, recorded.select(wanted).boxes or (), recorded.path()[0][0], opening.points_m)
     sensor = finest(sensor_of(drive), opening)
-    route = dataclasses.replace(as_measured(recorded), sensor=sensor)
+    # A detector takes points as they are stored. So unless they are compensated, new objects are drawn in an instant.
+    phase = recorded.pose_phase if recorded.compensated else None
+    route = dataclasses.replace(as_measured(recorded), sensor=sensor, pose_phase=phase)
     given = frames_of(route.sweeps(), route.boxes)
     whole = dataclasses.replace(recorded, sensor=sensor, boxes=tuple(edited(own.boxes, [edit])[0] for own in given))
     record = tasks.run_record(model, route, sensor, options) | {"task": "edit", "edit": edit.to_json()}
@@ -218,8 +231,9 @@ def editing(
     plan = dataclasses.replace(whole.select(wanted), scan=tasks.not_made, format="lidarverse", run=record)
 
     def scans() -> Iterator[Scan]:
-        stages = (_stage(own, edit, sensor.max_range_m + 10) for own in given)
-        originals = map(_Original.of, itertools.repeat(sensor), stages, observed_scans(route))
+        each = zip(given, frames_of(recorded.sweeps(), None), route.path()[0], strict=True)
+        stages = (_stage(*own, edit, sensor.max_range_m + 10) for own in each)
+        originals: Iterator[_Original] = map(_Original.of, itertools.repeat(sensor), stages, observed_scans(route))
         made: Iterator[Scan | None] = itertools.repeat(None)
         if model.config:
             originals, again = itertools.tee(originals)
@@ -230,7 +244,7 @@ def editing(
             caster = Raycaster(sources, whole, edit.removed)
         for position, (frame, original, generated) in enumerate(zip(route.frames, originals, made, strict=False)):
             if frame in plan.frames:
-                cast = caster and caster.cast(position)
+                cast = caster.cast(position) if caster else None
                 cast = fuse(caster, position, cast, generated) if caster and cast and generated else cast
                 made_m = shaded_image(generated, sensor) if generated else np.zeros(sensor.shape, np.float32)
                 yield _composed(whole, position, recorded.scan(frame), original, cast, made_m)

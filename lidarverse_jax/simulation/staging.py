@@ -62,13 +62,14 @@ def _ways(
     layout: Layout, times_s: Float[np.ndarray, " t"]
 ) -> tuple[Float[np.ndarray, "t m 2"], Float[np.ndarray, "t m"]]:
     """Places and headings at times from 0 on. Velocity changes smoothly between steps, and stays after the last."""
-    steps_m, middles_s = np.float64(layout.steps_m) @ [1, 1j], (np.arange(STEPS) + 0.5) * STEP_S
+    steps_m, middles_s = np.asarray(layout.steps_m, float) @ [1, 1j], (np.arange(STEPS) + 0.5) * STEP_S
     step_m = np.array([np.interp(times_s, middles_s, own) for own in steps_m]).T
     way_m = np.cumsum(np.diff(times_s, prepend=0)[:, None] * step_m / STEP_S, axis=0) * np.exp(1j * layout.yaw_rad)
     newest = np.maximum.accumulate((np.abs(step_m) >= _STILL_M) * np.arange(len(times_s))[:, None], axis=0)
     turn_rad = np.take_along_axis(np.angle(step_m) * (times_s > 0)[:, None], newest, axis=0)
     turn_rad *= np.minimum(times_s / middles_s[0], 1)[:, None]
-    return layout.foot_m[:, :2] + np.stack([way_m.real, way_m.imag], axis=-1), layout.yaw_rad + turn_rad
+    place_m = np.add(layout.foot_m[:, :2], np.stack([way_m.real, way_m.imag], axis=-1))
+    return place_m, np.add(layout.yaw_rad, turn_rad)
 
 
 def _chosen(model: Model, graph: Graph, times_s: np.ndarray, seed: int) -> Layout:
@@ -130,5 +131,6 @@ def stage(model: Model, graph: SceneGraph, frames: Selection, sensor: Sensor, se
         0.0,
         source=name,
         has_scans=False,
+        compensated=True,
     )
     return scene.noting(*notes)

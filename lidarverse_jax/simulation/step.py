@@ -70,8 +70,8 @@ class Block(NamedTuple):
 def prepare(config: ModelConfig, networks: Networks) -> Weights:
     """The networks in the form that the step reads, on the device."""
     assert config.dit is not None
-    levels = np.float32([*ladder(config.sampler), config.sampler.context_noise])
-    dit = streaming_dit.prepare(config.dit, networks["dit"], levels, config.sensor_id, text=bool(config.text))  # type: ignore[arg-type]
+    levels = np.array([*ladder(config.sampler), config.sampler.context_noise], np.float32)
+    dit = streaming_dit.prepare(config.dit, networks["dit"], levels, config.sensor_id, text=bool(config.text))
     return Weights(jax.device_put(networks["tokenizer"]), dit)
 
 

@@ -174,7 +174,7 @@ def train(
             embedded(config, caption)
     mixed = ",".join(f"{one.fingerprint}={weight / sum(w for _, w in data):.6g}" for one, weight in data)
     fingerprints = {"data": mixed or None, "start": recipe.start and open_model(recipe.start).fingerprint}
-    fingerprints |= {"captions": zlib.crc32(json.dumps(captions, sort_keys=True).encode())} if captions else {}
+    fingerprints |= {"captions": str(zlib.crc32(json.dumps(captions, sort_keys=True).encode()))} if captions else {}
     record.claim(root, recipe, plans, fingerprints | {"cosmos": bool(recipe.cosmos)}, retune=retune)
 
     newest = max((number for number, plan in enumerate(plans) if record.has_started(root, plan.name)), default=0)

@@ -60,7 +60,7 @@ def street_clip(config: ModelConfig, frames: int, key: Array, mix: Streets = Str
     sharpest_per_m = jnp.minimum(_SWERVE_M_PER_S2 / street.ego_speed_mps**2, _SHARPEST_PER_M)
     street = street._replace(
         swerve_per_m=(swerves < mix.swerve_share) * (2 * sharpness - 1) * sharpest_per_m,
-        swerve_at_s=frames / 2 / config.sensor.rate_hz,
+        swerve_at_s=jnp.float32(frames / 2 / config.sensor.rate_hz),
     )
     clip = scanner.clip(street, config.sensor, jnp.arange(frames))
     if not (config.text and config.dit):
