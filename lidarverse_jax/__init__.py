@@ -32,6 +32,7 @@ __all__ = [
     "read_poses",
     "resimulate",
     "use_compilation_cache",
+    "view",
     "with_estimated_poses",
     "write_drive",
 ]

@@ -34,6 +34,7 @@ from lidarverse_jax.simulation.simulator import Simulator as Simulator
 from lidarverse_jax.simulation.streams import Streams as Streams
 from lidarverse_jax.streets.drives import procedural_drive as procedural_drive
 from lidarverse_jax.viz.preview import write_with_preview
+from lidarverse_jax.viz.viewing import view as view
 from lidarverse_jax.weights.loading import import_model as import_model
 from lidarverse_jax.weights.loading import load as load
 from lidarverse_jax.weights.package import Model as Model

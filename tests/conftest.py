@@ -6,6 +6,8 @@ from pathlib import Path
 import pytest
 
 os.environ["HF_HUB_OFFLINE"] = "1"  # no test may reach the network
+# Most tests run a program once or twice, so LLVM need not optimise it. Set this to 0 to test what users run.
+os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
 os.environ.setdefault("HF_HOME", str(Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"), "huggingface")))
 
 
@@ -13,6 +15,19 @@ os.environ.setdefault("HF_HOME", str(Path(os.environ.get("XDG_CACHE_HOME", Path.
 def own_cache_folder(tmp_path_factory):
     own = tmp_path_factory.getbasetemp()  # workers share what they compile
     os.environ["XDG_CACHE_HOME"] = str((own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "cache")
+    from lidarverse_jax.compiling import use_compilation_cache
+
+    use_compilation_cache()
+
+
+@pytest.fixture
+def fully_optimised():
+    import jax
+
+    before = jax.config.values["jax_disable_most_optimizations"]
+    jax.config.update("jax_disable_most_optimizations", False)
+    yield
+    jax.config.update("jax_disable_most_optimizations", before)
 
 
 @pytest.fixture(params=["this device", "accelerator"])

@@ -11,7 +11,6 @@ import pytest
 
 from lidarverse_kernels import devices
 
-QUICK_TO_COMPILE = {"JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}  # for processes that run their programs only a few times
 needs_compiler = pytest.mark.skipif(not importlib.util.find_spec("jax_cuda13_plugin"), reason="needs jax[cuda13]")
 
 
@@ -41,7 +40,6 @@ def somewhere_to_run(implementation):
 def on_cpu_devices(count, file, function):
     """Calls a function of a test file in a process that has several devices."""
     settings = {"JAX_NUM_CPU_DEVICES": str(count), "JAX_PLATFORMS": "cpu", "PYTHONPATH": os.pathsep.join(sys.path)}
-    settings |= QUICK_TO_COMPILE
     code = f"import runpy; runpy.run_path({file!r})[{function!r}]()"
     subprocess.run([sys.executable, "-c", code], env=os.environ | settings, check=True)
 

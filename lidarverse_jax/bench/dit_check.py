@@ -27,8 +27,7 @@ def _streamed(dit: DiTConfig, weights: streaming_dit.Weights, x: Latents, condit
     memory: Any = streaming_dit.empty_memory(dit, 1 + BLOCK_FRAMES, x.shape[2:], sink_follows=False)
     for level, first, count in (1, 0, 1), (0, 1, BLOCK_FRAMES):
         frames, valid = first + jnp.arange(BLOCK_FRAMES), jnp.arange(BLOCK_FRAMES) < count
-        given = Conditions._make((*(part[:, frames] for part in conditions[:3]), *conditions[3:]))
-        levels = jnp.full((1, BLOCK_FRAMES), level)
+        given, levels = conditions.frames(frames), jnp.full((1, BLOCK_FRAMES), level)
         prediction, memory = streaming_dit.call(dit, weights, memory, x[:, frames], levels, given, frames, valid)
         memory = streaming_dit.keep(memory, frames, valid)
     return prediction
@@ -41,7 +40,7 @@ def check_dit(config: ModelConfig, networks: Networks, *, peer: bool) -> float:
     variables = {"params": params | {"blocks": jax.tree.map(lambda x: x[:_LAYERS], params["blocks"])}}
     latents = np.random.default_rng(0).standard_normal((3, 1, 1 + BLOCK_FRAMES, *config.latent_shape), np.float32)
     x, known = latents[0], np.zeros((1, 1 + BLOCK_FRAMES), bool)
-    conditions = Conditions._make((latents[1], latents[2], known, np.full(1, config.sensor_id), None))
+    conditions = Conditions(latents[1], latents[2], known, np.full(1, config.sensor_id))  # type: ignore[arg-type]
 
     plain, sigma = DiT(dataclasses.replace(dit, dtype="float32")), np.repeat(_SIGMA[::-1], [1, BLOCK_FRAMES])[None]
     with jax.default_matmul_precision("highest"):

@@ -22,6 +22,7 @@ for verb in (
     simulate.edit,
     drives.inspect,
     drives.convert,
+    drives.view,
     training.prepare,
     training.train,
     evaluation.evaluate,

@@ -1,7 +1,8 @@
-"""The verbs that only read and write drives. They do not import JAX."""
+"""The verbs that only read, write and show drives. They do not import JAX."""
 
 import json
-from typing import Annotated
+from pathlib import Path
+from typing import Annotated, Literal
 
 from typer import Option
 
@@ -39,3 +40,29 @@ def convert(
     with output.waiting("read"):
         log = converted(read_drive(path, drive, topic), frames, sensor)
     output.write(log, log.scans(), out, cloud_format, overwrite)
+
+
+def view(
+    path: options.DrivePath,
+    out: Annotated[Path | None, Option(metavar="FILE", help="Save a .rrd, .gif or .png instead.")] = None,
+    truth: Annotated[Path | None, Option(metavar="DRIVE", help="Another drive, to show beside it.")] = None,
+    frames: Annotated[str | None, Option(metavar="SEL", help="The frames to show; by default all.")] = None,
+    color: Annotated[
+        Literal["height", "intensity", "origin"], Option(help="origin tells measured points from generated ones.")
+    ] = "height",
+    drive: options.DriveName = None,
+    topic: options.Topic = None,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace that file.")] = False,
+) -> None:
+    """Open a drive in Rerun, or save a recording, an animation or a picture of it."""
+    from lidarverse_data.readers import read_drive
+    from lidarverse_jax.viz import viewing
+
+    # With a truth, it is that which is a dataset, and may need --drive and --topic.
+    shown, true = (
+        (read_drive(path), read_drive(truth, drive, topic)) if truth else (read_drive(path, drive, topic), None)
+    )
+    with output.waiting("view"):
+        viewing.view(shown, out, truth=true, frames=frames, color=color, overwrite=overwrite)
+    if out:
+        print(f"Wrote {out}")

@@ -50,9 +50,7 @@ class Sampling(NamedTuple):
     precision: Precision = None
     text_guidance: Annotated[float | None, Option(help="Guidance on the caption; 1 is none.")] = None
     context_noise: Annotated[float | None, Option(help="Noise on earlier frames and the geometry, from 0.")] = None
-    reinjection: Annotated[float | None, Option(help="Noise added where there is fine detail, before each step.")] = (
-        None
-    )
+    reinjection: Annotated[float | None, Option(help="Noise added at fine detail, before each step.")] = None
 
     def load(self) -> Any:
         lv.use_compilation_cache()

@@ -132,7 +132,8 @@ class _Scene:
         goes_on = not nouns or (clause[nouns[0]].role != "ego" and clause[nouns[0] - 1].role == "the" and nouns[0] > 1)
         goes_on |= bool(nouns) and clause[nouns[0]].role in ("ego", "it") and nouns[0] > 0 and len(nouns) == 1
         if nouns and not (goes_on and self.subjects):
-            if clause[nouns[0]].role in ("ego", "it") and nouns[0] > 0 and nouns[1:]:  # "ahead of us is a truck"
+            named = [clause[n].role in ("one", "many") for n in nouns]
+            if nouns[0] > 0 and named[:2] == [False, True]:  # "ahead of us is a truck"
                 clause = [*clause[nouns[0] + 1 : nouns[1] + 1], *clause[: nouns[0] + 1], *clause[nouns[1] + 1 :]]
                 return self.read(clause)
             subjects, start = self._objects(clause[nouns[0]], clause[: nouns[0]]), nouns.pop(0) + 1

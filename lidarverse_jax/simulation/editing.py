@@ -86,10 +86,8 @@ def _whose(stage: _Stage, point_m: Components) -> Bool[np.ndarray, "3 *n"]:
 
     The last is as the scan's user sees it, from its pose: the beams start elsewhere, and move during the sweep.
     """
-    count = point_m[0].size
-    padded = tuple(
-        np.pad(np.float32(part).ravel(), (0, power_of_two(count) - count)) for part in point_m
-    )  # to share compilations
+    count = point_m[0].size  # padded, to share compilations
+    padded = tuple(np.pad(np.float32(part).ravel(), (0, power_of_two(count) - count)) for part in point_m)
     return np.asarray(_compiled_whose(stage, padded))[:, :count].reshape(3, *point_m[0].shape)
 
 
@@ -109,10 +107,8 @@ class _Original(NamedTuple):
         pixel = look_up(sensor, components(scan.points_m.astype(np.float32)))
         when = np.float32(sensor.sweep_fraction(pixel.column) if scan.time_s is None else scan.time_s * sensor.rate_hz)
         # A label may fit the points as they are stored, or where they truly were.
-        stored, true = (
-            _whose(stage, to_world(_first(own), when, components(scan.points_m)))
-            for own in (stage.sweeps, stage.true_sweeps)
-        )  # type: ignore[arg-type]
+        each = (to_world(_first(own), when, components(scan.points_m)) for own in (stage.sweeps, stage.true_sweeps))
+        stored, true = (_whose(stage, world_m) for world_m in each)
         range_m = np.where(pixel.in_fan, pixel.range_m, np.inf)
         return cls(stage, scan, pixel.row, pixel.column, range_m, stored[0] | true[0], stored[2])
 

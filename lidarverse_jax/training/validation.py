@@ -14,7 +14,7 @@ from lidarverse_data.sensor import Sensor
 from lidarverse_jax import sharding
 from lidarverse_jax.training.batches import Batches
 from lidarverse_jax.training.step import Learner, TrainState, as_batch
-from lidarverse_jax.viz.preview import range_picture
+from lidarverse_jax.viz.colours import range_picture
 
 Validation = Callable[[TrainState], tuple[dict[str, float], Image.Image]]
 

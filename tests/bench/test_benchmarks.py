@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 
 import lidarverse_jax as lv
-from helpers import QUICK_TO_COMPILE
 from lidarverse_jax.bench import attention, measure, numpy_cache
 from lidarverse_jax.bench.cache import bench_cache
 from lidarverse_jax.bench.dit_check import check_dit
@@ -31,7 +30,7 @@ def test_the_report_runs_from_a_bare_checkout_without_the_optional_packages(tmp_
     out = tmp_path / "report.json"
     out.write_text(json.dumps({"device": "another", "commit": "old", "rows": {"stale": {}}}))
     command = [sys.executable, checkout / "experiments/h100_report.py", "--small", "--out", out, "--commit", "abc"]
-    subprocess.run(command, env=os.environ | QUICK_TO_COMPILE | {"PYTHONPATH": str(blocked)}, cwd=tmp_path, check=True)
+    subprocess.run(command, env=os.environ | {"PYTHONPATH": str(blocked)}, cwd=tmp_path, check=True)
 
     report = json.loads(out.read_text())
     rows = report["rows"]

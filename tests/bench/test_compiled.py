@@ -11,6 +11,7 @@ from lidarverse_jax.bench import programs, workloads
 from lidarverse_jax.simulation.simulator import advance
 from lidarverse_kernels import devices
 
+pytestmark = pytest.mark.usefixtures("fully_optimised")
 NOTHING = {"host_callbacks": 0, "host_waits": 0, "kv_copies": 0, "collectives": 0}
 
 

@@ -92,13 +92,22 @@ def test_a_mistake_gets_one_message_and_leaves_earlier_output_alone(lidarverse, 
     assert not (tmp_path / "fresh").exists()
 
 
+def run_examples(page):
+    names = {}
+    exec("\n".join(re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)), names)
+    return names
+
+
 @pytest.mark.parametrize("page", ["README.md", "docs/simulating.md"])
 def test_the_python_examples_run(page, tmp_path, monkeypatch, street):
     monkeypatch.chdir(tmp_path)
     lv.write_drive(street, "2011_09_26_drive_0001_sync")
-    names = {}
-    exec("\n".join(re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)), names)
-    assert len(names["future"]) == len(lv.read_drive("out")) == 10
+    assert len(run_examples(page)["future"]) == len(lv.read_drive("out")) == 10
+
+
+def test_the_examples_of_the_controls_run():
+    names = run_examples("docs/controls.md")
+    assert [len(names[name]) for name in ("left", "edited", "staged", "scans")] == [8, 2, 5, 4]
 
 
 @pytest.mark.parametrize("model", ["mini", pytest.param("raycast", marks=pytest.mark.slow)])  # fusion runs it too

@@ -13,7 +13,7 @@ from lidarverse_data.geometry import inside_box, lift
 from lidarverse_jax.evaluation.scores import range_images
 from lidarverse_jax.raycasting.fusion import fuse
 from lidarverse_jax.raycasting.raycast import Raycaster
-from lidarverse_jax.viz import preview
+from lidarverse_jax.viz import colours
 
 SENSOR = lv.load_sensor("mini32")
 RAYCAST = lv.load("raycast")
@@ -97,12 +97,16 @@ def test_the_wall_does_not_show_through_a_moving_cars_glass():
     assert np.mean(range_images(lv.forecast(RAYCAST, drive, observed=7, frames="7,"))[0][is_glass] > 0) < 0.3
 
 
+def scan_of(drive, range_m):
+    return lv.Scan.from_range_image(drive.sensor, np.float32(range_m), measured=False)
+
+
 def test_fusion_keeps_each_measurement_and_adds_only_what_could_be_there():
     drive, _ = yard_drive()
     caster, true_m = Raycaster(drive[:2], drive[9]), range_images(drive[9])[0]
     cast = caster.cast(0)
     is_open = cast.range_m == 0
-    right, biased, wrong = (fuse(caster, 0, cast, np.float32(true_m * factor)) for factor in (1, 0.95, 0.5))
+    right, biased, wrong = (fuse(caster, 0, cast, scan_of(drive, true_m * factor)) for factor in (1, 0.95, 0.5))
     for fused in right, biased, wrong:
         np.testing.assert_array_equal(fused.range_m[~is_open], cast.range_m[~is_open])
         np.testing.assert_array_equal(fused.measured, ~is_open)
@@ -116,7 +120,8 @@ def test_far_from_the_observed_scans_the_model_is_left_alone():
     drive, _ = yard_drive(count=2)
     far = dataclasses.replace(drive[1], poses=drive.poses[1:] @ yard.pose([300, 0, 0]))
     caster, generated_m = Raycaster(drive[:1], far), range_images(drive)[0]
-    np.testing.assert_array_equal(fuse(caster, 0, caster.cast(0), generated_m).range_m, generated_m)
+    fused_m = fuse(caster, 0, caster.cast(0), scan_of(drive, generated_m)).range_m
+    np.testing.assert_allclose(fused_m, generated_m, rtol=1e-6)
 
 
 def test_output_is_fused_by_default_and_says_which_points_are_which(lidarverse, street, tmp_path):
@@ -128,7 +133,7 @@ def test_output_is_fused_by_default_and_says_which_points_are_which(lidarverse, 
     np.testing.assert_array_equal(fused.points_m[fused.measured], cast.points_m)
     assert len(fused) > len(cast)
     assert not alone.measured.any()
-    pale = {tuple(colour) for colour in preview._PALETTE[-preview._SHADES :].astype(np.uint8).tolist()}
+    pale = {tuple(colour) for colour in colours.PALETTE[-colours.SHADES :].tolist()}
     shown = (
         {colour for _, colour in Image.open(tmp_path / name / "preview.gif").convert("RGB").getcolors()}
         for name in ("fused", "alone")

@@ -9,6 +9,8 @@ from lidarverse_jax.training.dry_run import dry_run, step_arguments
 from lidarverse_jax.training.plans import plans_of
 from lidarverse_jax.training.recipes import load_recipe
 
+pytestmark = pytest.mark.usefixtures("fully_optimised")
+
 
 @needs_compiler
 def test_the_teacher_fits_one_h100():

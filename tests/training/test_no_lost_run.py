@@ -15,7 +15,7 @@ import toy
 from toy import logged, losses
 
 import lidarverse_jax as lv
-from helpers import QUICK_TO_COMPILE, files_in
+from helpers import files_in
 from lidarverse_jax.training import recipes, run
 
 QUICK = "order=one", "steps=8"  # an objective that compiles at once
@@ -23,7 +23,7 @@ QUICK = "order=one", "steps=8"  # an objective that compiles at once
 
 def start(out, *settings, options=(), devices=1):
     line = [sys.executable, "-m", "lidarverse_jax", "train", toy.__file__, "--out", out, *options]
-    own = {"JAX_NUM_CPU_DEVICES": str(devices), "JAX_PLATFORMS": "cpu"} | QUICK_TO_COMPILE
+    own = {"JAX_NUM_CPU_DEVICES": str(devices), "JAX_PLATFORMS": "cpu"}
     arguments = [*line, *(f"--set={setting}" for setting in settings)]
     return subprocess.Popen(
         arguments, env=os.environ | own, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
