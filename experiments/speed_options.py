@@ -70,7 +70,8 @@ def main(name: str = "mini") -> None:
     def round_trips(dtype: str) -> np.ndarray:
         trip, config = jax.jit(codec.reconstruct, static_argnums=0), with_types(model, dtype).config
         with jax.default_matmul_precision("highest" if dtype == "float32" else "default"):
-            return np.array([np.multiply(*trip(config, model.networks["tokenizer"], clip_m[:4])) for clip_m in true_m])
+            clips = ([codec.image_of(config, scan, own.sensor) for scan in own[:4].scans()] for own in streets)
+            return np.array([np.multiply(*trip(config, model.networks["tokenizer"], np.array(x))) for x in clips])
 
     exact_m = round_trips("float32")
     rows |= {f"tokenizer in {dtype}": departure(round_trips(dtype), exact_m) for dtype in ("float16", "bfloat16")}

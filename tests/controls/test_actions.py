@@ -64,6 +64,13 @@ def test_actions_read_as_people_save_them(text, tmp_path):
     np.testing.assert_allclose(lv.read_actions(tmp_path / "a.csv").table, [[5, np.deg2rad(10)], [7.5, np.deg2rad(-2)]])
 
 
+@pytest.mark.parametrize("cell", ["n/a", "#DIV/0!", "\uff15"])
+def test_a_damaged_first_row_is_not_taken_for_a_header(cell, tmp_path):
+    (tmp_path / "a.csv").write_text(f"speed,steering\n{cell},10\n7.5,-2\n")
+    with pytest.raises(lv.InputError, match="Line 2"):
+        lv.read_actions(tmp_path / "a.csv")
+
+
 def test_actions_are_the_poses_that_they_lead_to(mini, street):
     sim = lv.Simulator(mini)
     state, actions = sim.reset(0, street[:1]), lv.Actions([6.0] * 4, 0.1)
