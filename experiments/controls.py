@@ -8,6 +8,7 @@ Intervals are Student's, at 95%, over streets. A switch's is that of its differe
 import argparse
 import dataclasses
 import functools
+import itertools
 import json
 import sys
 from collections.abc import Callable, Iterable
@@ -19,8 +20,10 @@ import numpy as np
 from scipy import stats
 
 import lidarverse_jax as lv
+from lidarverse_data import icp
 from lidarverse_data.compensation import compensated
 from lidarverse_data.geometry import inside_box, lift
+from lidarverse_data.odometry import FIRST_STEPS
 from lidarverse_data.poses import invert
 from lidarverse_data.scene import CLASSES, overlapping
 from lidarverse_jax.evaluation import edits, runs
@@ -51,26 +54,33 @@ def yaw_deg(pose: np.ndarray) -> float:
     return float(np.rad2deg(np.arctan2(pose[1, 0], pose[0, 0])))
 
 
+def motion_errors(scans: list[lv.Scan], poses: np.ndarray) -> dict[str, float]:
+    """Of point-to-plane ICP from every second scan to the next. It sees the scans alone."""
+    seen, guesses = [np.eye(4)], FIRST_STEPS
+    for before, scan in itertools.pairwise(scans[::2]):
+        guesses = [icp.registered(scan.points_m, before.points_m, guesses)]
+        seen.append(seen[-1] @ guesses[0])
+    own = {}
+    for when, frame in ("0.4s", 4), ("2s", 20):
+        found, told = seen[frame // 2], invert(poses[0]) @ poses[frame]
+        own[f"distance_ratio@{when}"] = ratio = np.linalg.norm(found[:3, 3]) / np.linalg.norm(told[:3, 3])
+        own[f"distance_error@{when}"] = abs(ratio - 1)
+        own[f"heading_error_deg@{when}"] = abs(yaw_deg(found) - yaw_deg(told))
+    return own
+
+
 def actions(model: lv.Model, seeds: range) -> Rows:
-    """From one scan with no boxes, at 6 m/s. The odometry sees the scans alone."""
-    rows = {}
-    for name, steering_deg in {"left": 5, "straight": 0, "right": -5}.items():
-        found = []
-        for seed in seeds:
-            log = dataclasses.replace(street(seed, 1), boxes=None)
-            given = lv.Actions(6.0, np.deg2rad(steering_deg))
-            made = lv.forecast(model, log, observed=[0], frames="1:21", actions=given, seed=seed, fuse=False)
-            scans = [log.scan(0), *made.scans()]
-            seen = lv.with_estimated_poses(lv.Drive(tuple(range(21)), scans.__getitem__, sensor=log.sensor)).poses
-            told, own = invert(log.poses[0]) @ made.poses, {}
-            for when, frame in ("0.4s", 4), ("2s", 20):
-                ratio = np.linalg.norm(seen[frame, :3, 3]) / np.linalg.norm(told[frame - 1, :3, 3])
-                own[f"distance_error@{when}"] = abs(ratio - 1)
-                own[f"heading_error_deg@{when}"] = abs(yaw_deg(seen[frame]) - yaw_deg(told[frame - 1]))
-            found.append(own)
-        within = sum(own["distance_error@2s"] <= 0.2 and own["heading_error_deg@2s"] <= 5 for own in found)
-        rows[name] = means(found) | {"commanded_deg": yaw_deg(told[-1]), "within_limits": int(within), "of": len(found)}
-    return rows
+    """From one scan with no boxes, at 6 m/s. The true scans, at each street's own speed, show ICP's own error."""
+    found = {"true scans": [motion_errors(list(street(seed, 21).scans()), street(seed, 21).poses) for seed in seeds]}
+    for (name, steering_deg), seed in itertools.product({"left": 5, "straight": 0, "right": -5}.items(), seeds):
+        log, given = dataclasses.replace(street(seed, 21)[:1], boxes=None), lv.Actions(6.0, np.deg2rad(steering_deg))
+        made = lv.forecast(model, log, observed=[0], frames="1:21", actions=given, seed=seed, fuse=False)
+        found.setdefault(name, []).append(motion_errors([log.scan(0), *made.scans()], np.r_[log.poses, made.poses]))
+
+    def within(rows: list[dict[str, float]]) -> int:
+        return int(sum(own["distance_error@2s"] <= 0.2 and own["heading_error_deg@2s"] <= 5 for own in rows))
+
+    return {name: means(rows) | {"within_limits": within(rows), "of": len(rows)} for name, rows in found.items()}
 
 
 def still_points_m(drive: lv.Drive, position: int) -> np.ndarray:
@@ -89,7 +99,7 @@ def free_place(drive: lv.Drive, azimuths_deg: Iterable[float]) -> tuple[float, f
     points_m = still_points_m(drive, 0)
     for azimuth_rad in np.deg2rad(azimuths_deg):
         along_m, across_m = (points_m[:, :2] @ [1, 1j] * np.exp(-1j * azimuth_rad)).view(float).reshape(-1, 2).T
-        blocked = (along_m > 0) & (along_m < 13) & (np.abs(across_m) < 1.5) & (points_m[:, 2] > -1.1)
+        blocked = (along_m > 2.5) & (along_m < 13) & (np.abs(across_m) < 1.5) & (points_m[:, 2] > -1.1)
         if not blocked.any():
             return 10 * np.cos(azimuth_rad), 10 * np.sin(azimuth_rad), np.rad2deg(azimuth_rad)
     return None
@@ -105,7 +115,7 @@ def most_seen(drive: lv.Drive) -> str | None:
 
 
 def edit_counts(before: lv.Drive, after: lv.Drive, *, recorded: bool = True) -> dict[str, float]:
-    """The worst frame's. An inserted car is counted in the first, where it is 10 m away."""
+    """The worst frame's, until the vehicle runs into an inserted car. That is counted in the first, 10 m away."""
     counts: dict[str, list[int]] = {}
     margin_m = 0.6 + np.linalg.norm(before.motion[:, :3, 3], axis=1).max()  # a sweep smears an object by its travel
     for position, (pose, old, new) in enumerate(zip(after.poses, before.boxes, after.boxes, strict=True)):
@@ -113,6 +123,8 @@ def edit_counts(before: lv.Drive, after: lv.Drive, *, recorded: bool = True) -> 
         if recorded:  # as they are stored
             points_m, old_m = (own.scan(own.frames[position]).points_m for own in (after, before))
         gone, come = old[~np.isin(old.track, new.track)], new[new.has_shape]
+        if come and np.linalg.norm((invert(pose) @ come.world_from_box[0])[:2, 3]) < CLASSES["car"].size_m[0]:
+            break
         own = (
             {"altered_elsewhere": edits.altered_elsewhere(pose, gone + come, old_m, points_m, margin_m)}
             if recorded

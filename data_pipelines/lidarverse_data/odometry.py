@@ -15,7 +15,8 @@ from lidarverse_data.sensor import Sensor
 from lidarverse_data.trajectory import Poses, Times
 
 _FEWEST_POINTS, _SEED_SCANS, _NEAREST_M = 100, 4, 1.5
-_FIRST_STEPS = list(from_euler(np.array([(0, 0, 0), (2, 0, 0), (-2, 0, 0), (0, 2, 0), (0, -2, 0)], float), 0.0))
+_SLOW_M, _KEY_M = 0.6, 1.0  # a step from scan to scan, and the way from one reference scan to the next
+FIRST_STEPS = list(from_euler(np.array([(0, 0, 0), (2, 0, 0), (-2, 0, 0), (0, 2, 0), (0, -2, 0)], float), 0.0))
 
 
 def _new_odometry(source: str, first: Scan) -> Any:
@@ -31,32 +32,36 @@ def _new_odometry(source: str, first: Scan) -> Any:
 def _registered(drive: Drive, clock_s: Times) -> tuple[Times, Poses]:
     """Of the scans that have points, in the frame of the first.
 
-    Against a map of one scan, KISS-ICP lays ring on ring and stands still. So its map starts from a few scans that are
-    registered point to plane.
+    Against a map of one scan, or of scans from one place, KISS-ICP lays ring on ring and stands still. So the first few
+    scans, and those of slow stretches, are registered point to plane.
     """
     times_s: list[float] = []
     poses: list[np.ndarray] = []
-    before_m, step = np.zeros((0, 3)), np.eye(4)
+    reference_m, reference_pose, step = np.zeros((0, 3)), np.eye(4), np.eye(4)
     for time_s, scan in zip(clock_s, drive.scans(), strict=True):
         if len(scan) < _FEWEST_POINTS:
             continue
         points_m = scan.points_m[dot(scan.points_m, scan.points_m) > _NEAREST_M**2].astype(np.float64, order="C")
         if len(poses) > 1:
             step = part_of(invert(poses[-2]) @ poses[-1], (time_s - times_s[-1]) / (times_s[-1] - times_s[-2]))
+        is_seed = len(poses) < _SEED_SCANS
+        by_planes = is_seed or np.linalg.norm(step[:3, 3]) < _SLOW_M
         if not poses:
             odometry, pose = _new_odometry(drive.source, scan) if len(drive) > _SEED_SCANS else None, step
-        elif len(poses) < _SEED_SCANS:
-            pose = poses[-1] @ icp.registered(points_m, before_m, [step] if len(poses) > 1 else _FIRST_STEPS)
+        elif by_planes:
+            guesses = [invert(reference_pose) @ poses[-1] @ own for own in ([step] if poses[1:] else FIRST_STEPS)]
+            pose = reference_pose @ icp.registered(points_m, reference_m, guesses)
         else:
             assert odometry is not None
             odometry.last_pose, odometry.last_delta = poses[-1], step
             odometry.register_frame(points_m, np.zeros(0))
             pose = odometry.last_pose.copy()
-        if odometry and len(poses) < _SEED_SCANS:
+        if odometry and by_planes:
             odometry.local_map.update(odometry.voxelize(points_m)[1], pose)
         times_s.append(time_s)
         poses.append(trajectory.checked_poses([pose], f"the odometry of {drive.source}")[0])
-        before_m = points_m
+        if is_seed or np.linalg.norm(pose[:3, 3] - reference_pose[:3, 3]) > _KEY_M:
+            reference_m, reference_pose = points_m, poses[-1]
     if not poses:
         raise InputError(f"{drive.source} has no poses, and too few points to estimate them. Add poses.txt.")
     return np.array(times_s), np.array(poses)

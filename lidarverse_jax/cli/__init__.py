@@ -25,6 +25,7 @@ for verb in (
     drives.view,
     training.prepare,
     training.train,
+    training.finetune,
     evaluation.evaluate,
 ):
     app.command()(verb)

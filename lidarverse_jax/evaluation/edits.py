@@ -32,7 +32,7 @@ def rays_meeting(
     with np.errstate(divide="ignore", invalid="ignore"):
         shares = (np.array([-half_m, half_m])[:, None] - origin_m) / (local_m - origin_m)
     enter, leave = shares.min(axis=0).max(axis=1), shares.max(axis=0).min(axis=1)
-    return (enter <= leave) & (enter > 0), enter
+    return (enter <= leave) & (leave > 0), enter
 
 
 def seen_through(pose: Pose, box: Boxes, points_m: Points) -> int:

@@ -142,3 +142,10 @@ def test_rocking_that_the_poses_miss_is_levelled():
     assert np.mean(look_up(sensor, rocked_m).row == sweep.ring.ravel()) < 0.7
     assert np.mean(look_up(sensor, levelled(sensor, rocked_m, fraction)).row == sweep.ring.ravel()) > 0.995
     assert levelled(sensor, points_m, fraction) is points_m
+
+
+def test_a_slow_drive_with_few_beams_is_not_taken_to_stand_still():
+    street = lv.procedural_drive(503, 12)
+    true_m = np.linalg.norm(street.poses[-1, :3, 3] - street.poses[0, :3, 3])
+    found = lv.with_estimated_poses(lv.Drive(street.frames, street.scan, sensor=street.sensor))
+    assert 1 < true_m < 4 and np.linalg.norm(found.poses[-1, :3, 3]) == pytest.approx(true_m, rel=0.05)
