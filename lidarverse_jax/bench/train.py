@@ -26,9 +26,8 @@ def bench_train(config: ModelConfig, *, frames: int, steps: int, saved: Saved) -
     assert config.dit is not None
     count, on_cpu = jax.device_count(), jax.default_backend() == "cpu"
     tokenizer = dataclasses.replace(config.tokenizer, dtype="float32" if on_cpu else "bfloat16")
-    config = dataclasses.replace(
-        config, tokenizer=tokenizer, dit=dataclasses.replace(config.dit, text_width=0, saved=saved)
-    )
+    dit = dataclasses.replace(config.dit, text_width=0, saved=saved)
+    config = dataclasses.replace(config, tokenizer=tokenizer, dit=dit, text=None, layout=None)
     mesh, key = sharding.make_mesh(sharding.Layout(1, count), count), jax.random.key(0)
     learner = Learner(Flow()(config, _OPTIMIZER), mesh, steps + 2)
     state = learner.start(first_networks(config, {}, key, mesh))

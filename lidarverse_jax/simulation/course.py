@@ -73,6 +73,7 @@ class Controls:
 
 class Course(NamedTuple):
     sensor: Sensor  # of the output
+    grid: int = 0  # the `sensor_id` of the model's grid that the run is on
     pose_phase: float | None = 0.0
     compensated: bool = False  # as the observed scans were
     frozen: bool = False
@@ -222,6 +223,11 @@ class Planner:
 
     def blocks(self, course: Course, controls: Controls) -> Iterator[tuple[Course, Block]]:
         """Each block, with the course as it stands after it."""
+        if course.grid != self.config.sensor_id:
+            raise InputError(
+                f"This state is not on the simulator's grid, {self.config.sensor.name}. Go on with a Simulator that "
+                "has the sensor of the one that began it."
+            )
         poses, motion, boxes = course.posed(controls).poses, controls.motion, controls.boxes
         if (
             boxes is None

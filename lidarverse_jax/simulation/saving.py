@@ -108,7 +108,7 @@ def read_state(path: str | os.PathLike[str], model: Model, shapes: Callable[[int
             else:
                 raise InputError(
                     f"{path} holds {name} of shape {array.shape}; this simulator expects {like.shape}. "
-                    "Restore it with the kv_frames that it was saved with."
+                    "Restore it with the sensor and the kv_frames that it was saved with."
                 )
         course = _course_from_json(description["course"], file.get_tensor)
     return jax.tree.unflatten(jax.tree.structure(expected), leaves), course

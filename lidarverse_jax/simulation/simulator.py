@@ -173,10 +173,8 @@ class Simulator:
         observed = observed and (sources if same else self._calibrated(observed))
         source_sensor = sources.sensor if sources and sources.sensor else self.sensor or self.config.sensor
         output = self.sensor.mounted_like(source_sensor) if self.sensor else source_sensor
-        course, config = (
-            Course(output, frozen=frozen or (bool(sources) and not causal)),
-            self.config.mounted_like(output),
-        )
+        config = self.config.mounted_like(output)
+        course = Course(output, config.sensor_id, frozen=frozen or (bool(sources) and not causal))
         grid = config.sensor
         require_overlap(source_sensor, grid)
         require_overlap(grid, course.sensor)
@@ -287,7 +285,7 @@ class Simulator:
         saving.write_state(path, self.model, state.usable(), state.course)
 
     def restore(self, path: str | os.PathLike[str]) -> SimulatorState:
-        """A saved state, which goes on exactly as the original would. It needs the same model and K/V frames."""
+        """A saved state, which goes on exactly as the original would. It needs the same model, grid and K/V frames."""
 
         def shapes(voxels: int, actors: int) -> State:
             def empty(weights: Weights) -> State:

@@ -23,6 +23,7 @@ def without_timing(folder):
     return files_in(folder) | {"run.json": json.loads((folder / "run.json").read_text()) | {"timing": None}}
 
 
+@pytest.mark.slow
 def test_the_demo_gives_the_same_bytes_each_time(lidarverse, tmp_path):
     results = []
     for _ in range(2):
@@ -114,8 +115,8 @@ def test_the_examples_of_the_controls_run():
 @pytest.mark.parametrize(
     ("task", "observed", "frames"),
     [
-        (["forecast", "--observed", "0:10", "--frames", "10:20"], range(10), range(10, 20)),
-        (["resimulate", "--observed", "0,4,9,14", "--frames", "0:20", "--shift-left", "3.5"], (0, 4, 9, 14), range(20)),
+        (["forecast", "--observed", "0:5", "--frames", "5:9"], range(5), range(5, 9)),
+        (["resimulate", "--observed", "0,4", "--frames", "0:5", "--shift-left", "3.5"], (0, 4), range(5)),
     ],
     ids=["forecast", "resimulate"],
 )

@@ -148,12 +148,15 @@ def test_sensors_take_their_turns_from_any_step():
     assert all(list(itertools.islice(batches(first), 4)) == whole[first : first + 4] for first in range(8))
 
 
-def test_intensity_follows_the_observed_scans_in_their_own_scale(mini, street):
-    def forecast(gain, scale):
-        log = street.with_scans(
-            lambda scan, _: dataclasses.replace(scan, intensity=gain * scale * scan.intensity), intensity_scale=scale
-        )
-        return lv.forecast(mini, log, observed=5, frames="5:9", fuse=False).scan(8).intensity.mean() / scale
+def test_intensity_is_forecast_ray_by_ray_on_the_drives_own_scale(mini):
+    def in_bytes(scan, _):
+        return dataclasses.replace(scan, intensity=255 * scan.intensity)
 
-    true = street.scan(8).intensity.mean()
-    assert forecast(1, 255) == pytest.approx(true, rel=0.2) and forecast(0.5, 1) < 0.75 * true
+    def images(seed):
+        log = lv.procedural_drive(seed, 20).with_scans(in_bytes, intensity_scale=255)
+        scans = lv.forecast(mini, log, observed=5, frames="5:9", fuse=False).scan(8), log.scan(8)
+        return [np.pad(s.intensity, (0, 1), constant_values=np.nan)[s.winners(log.sensor)[1]] for s in scans]
+
+    made, true = np.stack([images(seed) for seed in range(8)], axis=1)
+    assert np.nanmean(made) == pytest.approx(np.nanmean(true), rel=0.2)
+    assert np.nanmean(np.abs(made - true)) < 0.75 * np.nanmean(np.abs(np.nanmedian(true) - true))

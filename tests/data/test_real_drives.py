@@ -124,7 +124,9 @@ def test_kitti_odometry_as_a_bare_folder_is_found_to_be_compensated(samples):
     )
 
 
-@pytest.mark.parametrize(("name", "last"), [("pandaset/002", 53), ("pcd_folder/kitti_drive_0048", 12)])
+@pytest.mark.parametrize(
+    ("name", "last"), [pytest.param("pandaset/002", 53, marks=pytest.mark.slow), ("pcd_folder/kitti_drive_0048", 12)]
+)
 def test_forecasts_of_pandaset_and_of_a_folder_without_poses(lidarverse, samples, tmp_path, name, last):
     true, path = lv.read_drive(samples / name), samples / name
     if is_bare := "pcd" in name:

@@ -63,6 +63,7 @@ def test_the_sink_follows_at_its_distance(mini, street):
     assert near[13] != far[13]
 
 
+@pytest.mark.slow
 def test_an_accelerators_form_of_the_step_gives_the_same_scans(released, street):
     def run():
         simulator = lv.Simulator(lv.load(released).with_options(precision="float32"), cache_voxels=2**15, max_boxes=64)
@@ -99,7 +100,7 @@ def test_after_a_warm_up_the_first_step_compiles_nothing(mini, street):
 
 @pytest.mark.parametrize("frozen", [False, True])
 def test_a_saved_state_goes_on_as_the_original(mini, street, tmp_path, frozen):
-    simulator, path = lv.Simulator(mini, sensor="waymo_top"), tmp_path / "new folder" / "ü [1].state"
+    simulator, path = lv.Simulator(mini, sensor="velodyne_vlp32c"), tmp_path / "new folder" / "ü [1].state"
     state = simulator.reset(7, street[:3], frozen=frozen)  # two of these frames wait for the next block
     for start, stop in (3, 9), (9, 13):
         simulator.save(state, path)
@@ -124,6 +125,8 @@ def test_saving_and_restoring_refuse_what_does_not_fit(mini, released, tmp_path)
     for model, message in (lv.load(released), "same model"), (mini.with_options(kv_frames=3), "kv_frames"):
         with pytest.raises(lv.InputError, match=message):
             lv.Simulator(model).restore(path)
+    with pytest.raises(lv.InputError, match="not on the simulator's grid, mini64"):
+        lv.Simulator(mini, sensor="waymo_top").step(simulator.restore(path), lv.Controls(poses_ahead(1)))
     whole = path.read_bytes()
     path.write_bytes(whole.replace(b'format_version\\": 1', b'format_version\\": 2'))
     with pytest.raises(lv.InputError, match="format version 2"):

@@ -53,6 +53,7 @@ def test_the_debug_recipe_trains_and_shows_that_it_does(lidarverse, tmp_path):
     assert values[-1][1].image.encoded_image_string == (tmp_path / "samples/00000030.png").read_bytes()
 
 
+@pytest.mark.slow
 def test_the_tokenizer_learns_and_its_latents_end_normalised(tmp_path):
     settings = [
         "objective={'name': 'lidarverse_jax.objectives.reconstruction:Reconstruction'}",
