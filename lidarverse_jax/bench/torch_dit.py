@@ -44,8 +44,9 @@ class TorchDiT:
 
     def _angles(self, first: int, frames: int, rows: int, columns: int) -> torch.Tensor:
         c, head, parts = self.config, self.config.width // self.config.heads, []
-        axes = (first, first + frames, 1), (0, rows, c.patch[0]), (0, columns, c.patch[1])
-        grid = torch.meshgrid(*(torch.arange(*axis, device=self.device) for axis in axes), indexing="ij")
+        sides = zip((rows, columns), c.patch, c.rope_grid or (rows, columns), strict=True)
+        axes = first + np.arange(frames), *(np.arange(0, side, patch) * span / side for side, patch, span in sides)
+        grid = torch.meshgrid(*map(self.tensor, axes), indexing="ij")
         sizes = head - 4 * (head // 6), 2 * (head // 6), 2 * (head // 6)
         for position, size, ratio in zip(grid, sizes, c.rope_extrapolation, strict=True):
             exponent = (torch.arange(0, size, 2, device=self.device) / size).bfloat16().float()
