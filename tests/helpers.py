@@ -32,8 +32,9 @@ def somewhere_to_run(implementation):
         fence()
         wgmma(accumulator, left, right)
 
-    interpreter = plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams(detect_races=True))
-    with interpreter, mock.patch.object(plgpu, "wgmma", watched):
+    # Copies take these threads in turn, and waiting for one hides a race on any earlier copy of its thread.
+    settings = plgpu.InterpretGPUParams(detect_races=True, num_tma_threads_per_device=128)
+    with plgpu.force_gpu_interpret_mode(settings), mock.patch.object(plgpu, "wgmma", watched):
         yield
 
 

@@ -120,6 +120,7 @@ def test_detail_is_found_across_the_seam_and_not_at_dropped_rays(mini):
     assert np.argwhere(cells.around(mini.config, range_m == 10)[0, 0, 1, :, 0]).ravel().tolist() == [0, 1, 31]
 
 
+@pytest.mark.slow
 def test_sampler_options_change_the_scans(mini, street):
     def made(**options):
         return lv.forecast(mini.with_options(**options), street, observed=1, frames="1:5", fuse=False)
