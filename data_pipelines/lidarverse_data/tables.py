@@ -50,11 +50,16 @@ def read_lines(path: Path, expected: str) -> list[Line]:
 
 def _body(lines: list[Line]) -> list[Line]:
     """From the first line that is mostly numbers on. What stands above it is a title or a header."""
+
+    def share(line: Line) -> float:
+        return sum(map(bool, map(_NUMBER.fullmatch, line.words))) / len(line.words)
+
     lines = [line for line in lines if line.words]
-    shares = [np.mean([bool(_NUMBER.fullmatch(word)) for word in line.words]) for line in lines]
-    first = next((n for n, share in enumerate(shares) if share > 0.5), len(lines))
+    first = next((n for n, line in enumerate(lines) if share(line) > 0.5), len(lines))
     while (
-        0 < first < len(lines) and shares[first - 1] == 0.5 and len(lines[first - 1].words) == len(lines[first].words)
+        0 < first < len(lines)
+        and share(above := lines[first - 1]) == 0.5
+        and len(above.words) == len(lines[first].words)
     ):
         first -= 1  # as wide as a row, and half of it numbers: a damaged row
     return lines[first:]

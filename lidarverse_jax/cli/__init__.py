@@ -25,7 +25,6 @@ for verb in (
     drives.view,
     training.prepare,
     training.train,
-    training.finetune,
     evaluation.evaluate,
 ):
     app.command()(verb)

@@ -4,7 +4,7 @@ import shlex
 import signal
 import sys
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 from rich.progress import TaskID
@@ -13,15 +13,11 @@ from typer import Argument, Option
 from lidarverse_data.errors import InputError
 from lidarverse_jax.cli import options, output
 
-Drives = Annotated[list[Path], Argument(metavar="DRIVE...", help="Drives, or folders that hold many.")]
-Validation = Annotated[list[Path] | None, Option(metavar="DRIVE", help="Drives to validate on; repeat it.")]
-Overrides = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Change a setting.")]
-
 
 def prepare(
-    paths: Drives,
+    paths: Annotated[list[Path], Argument(metavar="DRIVE...", help="Drives, or folders that hold many.")],
     out: Annotated[str, Option("--out", metavar="DIR", help="The set's folder.")],
-    validation: Validation = None,
+    validation: Annotated[list[Path] | None, Option(metavar="DRIVE", help="Drives to validate on; repeat it.")] = None,
     validation_share: Annotated[
         float, Option(min=0, max=0.5, help="Without --validation, hold out this share of the drives, rounded down.")
     ] = 0.05,
@@ -33,7 +29,7 @@ def prepare(
     topic: options.Topic = None,
     overwrite: options.Overwrite = False,
 ) -> None:
-    """Write drives as a training set, for train --set data=DIR, or go on with one that was interrupted."""
+    """Write drives as a training set, or go on with one that was interrupted."""
     from lidarverse_data import preparing
     from lidarverse_data.readers import find_drives
 
@@ -48,7 +44,7 @@ def prepare(
         made = preparing.prepare(splits, out, runner, overwrite=overwrite, report=lambda: bars.advance(task))
     for remark in made.remarks:
         print(remark, file=sys.stderr)
-    print(f"Wrote {made.scans} scans of {made.drives} drives to {out}")
+    print(f"Wrote {made.scans} scans of {made.drives} drives to {out}; train on them with --set data={out}")
 
 
 def train(
@@ -56,7 +52,7 @@ def train(
     out: Annotated[
         str | None, Option("--out", metavar="DIR", help="The run's folder, which may be in a bucket.")
     ] = None,
-    overrides: Overrides = None,
+    overrides: Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Change a setting.")] = None,
     retune: Annotated[bool, Option("--retune", help="Resume with another seed, or other optimiser numbers.")] = False,
     dry_run: Annotated[bool, Option("--dry-run", help="Only print parameters, FLOPs and memory.")] = False,
     devices: Annotated[int | None, Option(help="For a dry run: how many, if more than the mesh names.")] = None,
@@ -74,6 +70,8 @@ def train(
     process_id: Annotated[int | None, Option(min=0, help="With --coordinator: this one's number, from 0.")] = None,
 ) -> None:
     """Train a recipe's stages in order, or resume them."""
+    import jax
+
     from lidarverse_jax.training import hosts, recipes
 
     values = recipes.recipe_values(recipe, overrides or ())
@@ -87,44 +85,13 @@ def train(
         raise InputError("--devices, --compile and --json are for a dry run. Add --dry-run, or leave them out.")
     if not out:
         raise InputError("No --out is given; expected the run's folder. Add it, or --dry-run.")
-    _make_devices(values)
-    if distributed or (coordinator, processes, process_id) != (None, None, None):
-        hosts.join(coordinator, processes, process_id)
-    _run(values, out, retune)
-
-
-def finetune(
-    paths: Drives,
-    out: Annotated[Path, Option("--out", metavar="DIR", help="For the training set, the run and the model.")],
-    validation: Validation = None,
-    overrides: Overrides = None,
-    drive: options.DriveName = None,
-    topic: options.Topic = None,
-) -> None:
-    """Fine-tune mini on your own drives, or go on with that."""
-    from lidarverse_data.training_set import TrainingSet
-    from lidarverse_jax.training import recipes
-
-    values = recipes.recipe_values("finetune_mini", overrides or ())
-    _make_devices(values)
-    recipes.resolve(values)  # a wrong setting is found before the drives are read
-    if out.exists() and {path.name for path in out.iterdir()} - {"data", "run"}:
-        raise InputError(f"{out} holds other files; expected an empty folder or a fine-tuning. Choose another folder.")
-    prepare(paths, str(out / "data"), validation, drive=drive, topic=topic)
-    values = recipes.on_one_grid(values, TrainingSet(out / "data").sensors[0])
-    _run(values | {"data": str(out / "data")}, str(out / "run"), retune=False)
-
-
-def _make_devices(values: dict[str, Any]) -> None:
-    import jax
-
     if isinstance(count := values.get("cpu_devices"), int) and count > 1:
         jax.config.update("jax_num_cpu_devices", count)
+    if distributed or (coordinator, processes, process_id) != (None, None, None):
+        hosts.join(coordinator, processes, process_id)
 
-
-def _run(values: dict[str, Any], out: str, retune: bool) -> None:
     from lidarverse_jax.compiling import use_compilation_cache
-    from lidarverse_jax.training import hosts, loop, recipes, run
+    from lidarverse_jax.training import loop, run
 
     use_compilation_cache()
     tasks: dict[str, TaskID] = {}

@@ -15,7 +15,6 @@ from flax.traverse_util import flatten_dict
 
 import lidarverse_configs
 from lidarverse_data.errors import InputError, reading
-from lidarverse_data.sensor import Sensor
 from lidarverse_jax.models.config import ModelConfig
 from lidarverse_jax.models.dit import Saved
 from lidarverse_jax.objectives.optimizers import OptimizerConfig
@@ -145,12 +144,6 @@ def resolve(values: dict[str, Any]) -> Recipe:
     if isinstance(start := values.get("start"), str) and start:
         values = settings.merged({"model": settings.to_json(open_model(start).config)}, values)
     return settings.from_json(Recipe, values, "recipe")
-
-
-def on_one_grid(values: dict[str, Any], sensor: Sensor) -> dict[str, Any]:
-    """The model keeps only the grid that suits this sensor. The others would not be trained, and would go stale."""
-    grid = settings.to_json(resolve(values).model.grid_for(sensor))
-    return settings.merged(values, {"model": {key: grid[key] for key in ("sensor", "sensor_id", "more_sensors")}})
 
 
 def load_recipe(source: str, overrides: Sequence[str] = ()) -> Recipe:

@@ -7,6 +7,7 @@ import tempfile
 from pathlib import Path
 from typing import get_args
 
+from lidarverse_data import folders
 from lidarverse_data.drive import Drive, briefly
 from lidarverse_data.errors import InputError
 from lidarverse_data.selection import Selection
@@ -45,10 +46,7 @@ def view(
         raise InputError(f"Got {path} to write; expected a name that ends in {', '.join(_WRITERS)}.")
     if out and path.exists() and not overwrite:
         raise InputError(f"{path} exists. Choose another name, or pass --overwrite.")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=path.parent if out else None) as scratch:  # a failure leaves no part of a file
+    with folders.replacing(path.parent, ()) if out else tempfile.TemporaryDirectory() as scratch:
         _WRITERS[path.suffix.lower()](drives, made := Path(scratch, path.name), color)
-        if out:
-            made.replace(path)
-        elif subprocess.run([sys.executable, "-m", "rerun", "--new", made]).returncode:
+        if not out and subprocess.run([sys.executable, "-m", "rerun", "--new", made]).returncode:
             raise InputError("Rerun's viewer failed; it needs a display. Without one, pass --out drive.gif.")
