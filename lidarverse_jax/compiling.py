@@ -1,7 +1,9 @@
 """How the simulator's programs are compiled, and kept between processes."""
 
+import ctypes
 import functools
 import os
+import platform
 from pathlib import Path
 
 import jax
@@ -28,3 +30,15 @@ def use_compilation_cache(folder: str | os.PathLike[str] | None = None) -> None:
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
     # The attention kernels are partitioned by callbacks, whose addresses would give each process keys of its own.
     jax.config.update("jax_remove_custom_partitioning_ptr_from_cache_key", True)
+
+
+def keep_freed_memory() -> None:
+    """For a process that trains on a CPU. Call it before JAX starts its threads.
+
+    XLA allocates a program's scratch space on each call. The GNU C library would map such large blocks afresh each
+    time, and the page faults take up to a third of a step.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_max, arena_max = -1, -4, -8
+        for setting, value in (trim_threshold, 2**31 - 1), (mmap_max, 0), (arena_max, 1):
+            ctypes.CDLL(None).mallopt(setting, value)

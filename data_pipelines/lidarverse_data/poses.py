@@ -78,7 +78,7 @@ def polynomial(coefficients: Sequence[float], x: Array) -> Array:
     return functools.reduce(lambda total, term: total * x + term, coefficients)
 
 
-def _sine_cosine(angle: Array) -> tuple[Array, Array]:
+def sine_cosine(angle: Array) -> tuple[Array, Array]:
     """Within a quarter turn, series are exact in float32, and on a CPU several times as fast as XLA's functions."""
     xp = namespace(angle)
     if angle.dtype != xp.float32:
@@ -100,7 +100,7 @@ def transform_partly(motion: Pose, fraction: Float[Array, "..."], point: Vector 
         return [axis[i] * v[j] - axis[j] * v[i] for i, j in ((1, 2), (2, 0), (0, 1))]
 
     # Rodrigues' formula in half angles, where 1 - cos does not cancel.
-    (s, c), p = _sine_cosine(half_angle), components(point)
+    (s, c), p = sine_cosine(half_angle), components(point)
     once = turned(p)
     twice = turned(once)
     moved = [p[i] + 2 * s * (c * once[i] + s * twice[i]) + fraction * motion[..., i, 3] for i in range(3)]

@@ -4,7 +4,7 @@ import shlex
 import signal
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from rich.progress import TaskID
@@ -29,7 +29,7 @@ def prepare(
     topic: options.Topic = None,
     overwrite: options.Overwrite = False,
 ) -> None:
-    """Write drives as a training set, or go on with one that was interrupted."""
+    """Write drives as a training set for train --set data=DIR, or go on with one that was interrupted."""
     from lidarverse_data import preparing
     from lidarverse_data.readers import find_drives
 
@@ -44,11 +44,25 @@ def prepare(
         made = preparing.prepare(splits, out, runner, overwrite=overwrite, report=lambda: bars.advance(task))
     for remark in made.remarks:
         print(remark, file=sys.stderr)
-    print(f"Wrote {made.scans} scans of {made.drives} drives to {out}; train on them with --set data={out}")
+    print(f"Wrote {made.scans} scans of {made.drives} drives to {out}")
+
+
+def _own_set(values: dict[str, Any], paths: list[Path], out: str) -> str:
+    from etils import epath
+
+    from lidarverse_jax.training import recipes, record
+
+    recipes.resolve(values)  # a wrong setting or folder is found before the drives are read
+    record.require_own(epath.Path(out))
+    prepare(paths, folder := str(epath.Path(out, record.OWN_SET)))
+    return folder
 
 
 def train(
     recipe: Annotated[str, Argument(help="debug, mini, paper, finetune, ..., or a Python file with get_config().")],
+    paths: Annotated[
+        list[Path] | None, Argument(metavar="[DRIVE...]", help="Drives to train on, in place of a prepared set.")
+    ] = None,
     out: Annotated[
         str | None, Option("--out", metavar="DIR", help="The run's folder, which may be in a bucket.")
     ] = None,
@@ -72,6 +86,7 @@ def train(
     """Train a recipe's stages in order, or resume them."""
     import jax
 
+    from lidarverse_jax.compiling import keep_freed_memory, use_compilation_cache
     from lidarverse_jax.training import hosts, recipes
 
     values = recipes.recipe_values(recipe, overrides or ())
@@ -87,10 +102,17 @@ def train(
         raise InputError("No --out is given; expected the run's folder. Add it, or --dry-run.")
     if isinstance(count := values.get("cpu_devices"), int) and count > 1:
         jax.config.update("jax_num_cpu_devices", count)
-    if distributed or (coordinator, processes, process_id) != (None, None, None):
+        keep_freed_memory()
+    joins = distributed or (coordinator, processes, process_id) != (None, None, None)
+    if paths and (joins or values.get("data")):
+        raise InputError(
+            "Drives are given with data, or with several hosts. Run lidarverse prepare, and set data alone."
+        )
+    if joins:
         hosts.join(coordinator, processes, process_id)
+    if paths:
+        values["data"] = _own_set(values, paths, out)
 
-    from lidarverse_jax.compiling import use_compilation_cache
     from lidarverse_jax.training import loop, run
 
     use_compilation_cache()

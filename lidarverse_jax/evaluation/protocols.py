@@ -25,6 +25,7 @@ Name = Literal["reconstruction", "generation", "forecasting", "resimulation"]
 Rows = dict[str, dict[str, Any]]  # of one frame: each row's figures
 
 SOURCES = (0, 4, 9, 14)
+_END_FRAMES = 20  # of a long generation, to compare for drift
 _PAPER_FRAMES = {"reconstruction": 9, "generation": 128, "forecasting": 30, "resimulation": 20}
 _reconstruct = jax.jit(codec.reconstruct, static_argnums=0)
 
@@ -82,9 +83,10 @@ class Protocol:
         if self.name == "resimulation":
             return {"interpolated": ahead < 0, "extrapolated": ahead > 0}
         if self.name == "forecasting":
-            return {f"{seconds}s": ahead == round(seconds * rate_hz) for seconds in (1, 2, 3)}
-        quarters = np.array_split(ahead, 4) if self.name == "generation" else []
-        return {f"{part[0]}-{part[-1]}": np.isin(ahead, part) for part in quarters if len(part)}
+            return {f"{seconds}s": ahead == round(seconds * rate_hz) for seconds in (0.4, 1, 2, 3)}
+        ends = [ahead[:_END_FRAMES], ahead[-_END_FRAMES:]] * (len(ahead) > 4 * _END_FRAMES)
+        parts = [*np.array_split(ahead, 4), *ends] if self.name == "generation" else []
+        return {f"{part[0]}-{part[-1]}": np.isin(ahead, part) for part in parts if len(part)}
 
 
 def _reconstructed(model: Model, window: Drive) -> Iterator[tuple[Scan, scores.Scores]]:

@@ -64,6 +64,13 @@ class SpatialMemory:
         moving = moving_slot(self.sensor, scans.sweeps, scans.range_m, scans.boxes) >= 0 if self.drop_moving else None
         return self._update(world, self.cache, scans, moving, forget=True)
 
+    def recall(self, world: World, scans: Scans) -> World:
+        """About the rolling cache that a long run leaves, from a few scans of it. The last is the newest."""
+        is_last = jnp.arange(len(scans.valid)) == len(scans.valid) - 1
+        trusting = dataclasses.replace(self.cache, min_observations=1, clear_free_space=False)
+        world = dataclasses.replace(self, cache=trusting).remember(world, scans._replace(valid=scans.valid & ~is_last))
+        return self.remember(world, scans._replace(valid=scans.valid & is_last))
+
     def freeze(self, world: World, scans: Scans, *, keep_actors: bool = True) -> World:
         """Trust these scans at once, and for good. Points in moving boxes become actors, or are dropped."""
         slot = moving_slot(self.sensor, scans.sweeps, scans.range_m * scans.valid[:, None, None], scans.boxes)
@@ -106,6 +113,8 @@ class SpatialMemory:
         def advance(world: World, block: Scans) -> tuple[World, RangeImages]:
             return self.remember(world, block), self.render(world, block.sweeps, block.boxes)
 
+        if len(clip.valid) == 1:
+            return self.render(world, clip.sweeps, clip.boxes)
         images = jax.lax.scan(advance, world, _in_blocks(clip)[0])[1]
         return images.reshape(-1, *self.sensor.shape)[3 : 3 + len(clip.valid)]
 

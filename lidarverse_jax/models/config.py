@@ -117,6 +117,7 @@ class ModelConfig:
     def __post_init__(self) -> None:
         patch = self.dit.patch if self.dit else (1, 1)
         rows, columns = (self.tokenizer.compression * side for side in patch)
+        columns *= self.dit.attention_groups if self.dit else 1
         for sensor in self.sensor, *self.more_sensors:
             if sensor.rows % rows or sensor.columns % columns:
                 raise InputError(

@@ -1,6 +1,7 @@
 """The diffusion transformer. Teacher, causal model and student are this one network under different visibilities."""
 
 import dataclasses
+import math
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple, Self
 
@@ -12,6 +13,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from lidarverse_jax import sharding
+from lidarverse_jax.models import token_grid
 from lidarverse_jax.models.dit_blocks import Block, Context, Heads, Linear, Modulation, Timing, Tokens, modulated_norm
 from lidarverse_jax.models.visibility import Visibility, attend_to_frames, bidirectional
 from lidarverse_kernels.dense import attention_saveable
@@ -53,6 +55,23 @@ class DiTConfig:
     dtype: Literal["bfloat16", "float32"] = "bfloat16"
     saved: Saved = "nothing"
     float8: bool = False  # a rollout's attention and MLP projections multiply in float8
+    # Three helps for a small network.
+    attention_groups: int = 1  # a head attends within one of so many parts of the scans, at that share of the cost
+    directions: bool = False  # each token is told where it looks
+    detail_width: int = 0  # see `Detail`
+
+    def tokens(self, latent_shape: tuple[int, ...]) -> tuple[int, int]:
+        """Their rows and columns."""
+        return latent_shape[0] // self.patch[0], latent_shape[1] // self.patch[1]
+
+    def groups(self, latent_shape: tuple[int, ...]) -> token_grid.Groups | None:
+        count = self.attention_groups
+        return token_grid.attention_groups(self.heads, count, *self.tokens(latent_shape)) if count > 1 else None
+
+    def key_shape(self, frames: int, latent_shape: tuple[int, ...]) -> tuple[int, int, int, int]:
+        """Of one layer's keys or values: heads, frames, tokens and a head's size."""
+        tokens, count = math.prod(self.tokens(latent_shape)), self.attention_groups
+        return self.heads * count, frames, tokens // count, self.width // self.heads
 
 
 class Conditions(NamedTuple):
@@ -98,6 +117,22 @@ def time_input(config: DiTConfig, sigma: Float[Array, "*shape"]) -> Float[Array,
     return (config.time_scale * timestep).astype(config.dtype).astype(jnp.float32)
 
 
+class Detail(nn.Module):
+    """A head for each latent cell, which sees the cell's inputs and can pass them on. It starts as the geometry.
+
+    A narrow token has no room to carry all that is known through the blocks, and so would blur what it only copies.
+    """
+
+    @nn.compact
+    def __call__(self, features: Float[Array, "b t h w detail_width"], inputs: tuple[Latents, ...]) -> Latents:
+        width, channels = features.shape[-1], inputs[0].shape[-1]
+        features += Linear(width, name="inputs")(jnp.concatenate(inputs, axis=-1))
+        value, gate = jnp.split(Linear(2 * width, name="up")(features), 2, axis=-1)
+        out = Linear((1 + len(inputs)) * channels, zero=True, name="parts")(features + value * nn.silu(gate))
+        own, *shares = jnp.split(out, 1 + len(inputs), axis=-1)
+        return own + inputs[-1] + sum(share * x for share, x in zip(shares, inputs, strict=True))
+
+
 class DiT(nn.Module):
     config: DiTConfig
 
@@ -108,7 +143,8 @@ class DiT(nn.Module):
         self.time_norm, self.time_in, self.time_out = nn.RMSNorm(), Linear(c.width), Linear(3 * c.width)
         self.ego_in, self.ego_out = Linear(c.modulation_rank), Linear(3 * c.width, zero=True)
         self.head_modulation = Modulation(c.modulation_rank, parts=2)
-        self.head = Linear(c.patch[0] * c.patch[1] * c.latent_channels)
+        self.head = Linear(c.patch[0] * c.patch[1] * (c.detail_width or c.latent_channels))
+        self.directions, self.detail = Linear(c.width), Detail()
 
     def timing(self, sigma: Float[Array, "b t"], sensor: Int[Array, " b"]) -> Timing:
         c = self.config
@@ -128,12 +164,19 @@ class DiT(nn.Module):
         inputs = [x, conditions.layout, conditions.geometry, jnp.broadcast_to(flags, (*x.shape[:-1], 3))]
         i, j = self.config.patch
         patches = einops.rearrange(jnp.concatenate(inputs, -1), "b t (h i) (w j) c -> b t (h w) (c i j)", i=i, j=j)
-        return self.embed(patches.astype(self.config.dtype))
+        tokens = self.embed(patches.astype(self.config.dtype))
+        if self.config.directions:
+            features = token_grid.direction_features(*self.config.tokens(x.shape[2:]))
+            tokens += self.directions(jnp.asarray(features, self.config.dtype))
+        return tokens
 
-    def to_latents(self, tokens: Tokens, modulation: Float[Array, "b t two_widths"], rows: int) -> Latents:
+    def to_latents(
+        self, tokens: Tokens, modulation: Float[Array, "b t two_widths"], x: Latents, conditions: Conditions
+    ) -> Latents:
         (shift, scale), (i, j) = jnp.split(modulation[:, :, None], 2, axis=-1), self.config.patch
         out = self.head(modulated_norm(tokens, shift, 1 + scale))
-        return einops.rearrange(out, "b t (h w) (i j c) -> b t (h i) (w j) c", h=rows // i, i=i, j=j)
+        out = einops.rearrange(out, "b t (h w) (i j c) -> b t (h i) (w j) c", h=x.shape[2] // i, i=i, j=j)
+        return self.detail(out, (x, conditions.layout, conditions.geometry)) if self.config.detail_width else out
 
     @nn.compact
     def through(
@@ -152,10 +195,11 @@ class DiT(nn.Module):
         block: Any = Block if c.saved == "everything" else nn.remat(Block, prevent_cse=False, policy=_POLICIES[c.saved])
         in_axes = nn.broadcast, *[0] * len(past)
         stack = nn.scan(block, {"params": 0}, split_rngs={"params": True}, in_axes=in_axes, length=c.depth)
+        context = Context(timing, angle_rad, conditions.text, c.groups(x.shape[2:]))
         tokens, extra = stack(c.heads, c.mlp_ratio, c.modulation_rank, attend, name="blocks")(
-            sharding.own_tokens(self.to_tokens(x, conditions), 2), Context(timing, angle_rad, conditions.text), *past
+            sharding.own_tokens(self.to_tokens(x, conditions), 2), context, *past
         )
-        return self.to_latents(sharding.all_tokens(tokens, 2), self.head_modulation(timing), x.shape[2]), extra
+        return self.to_latents(sharding.all_tokens(tokens, 2), self.head_modulation(timing), x, conditions), extra
 
     def __call__(
         self,

@@ -10,9 +10,9 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from lidarverse_jax import sharding
-from lidarverse_jax.models import float8
-from lidarverse_jax.models.layers import gelu, rotate_halves
-from lidarverse_kernels import dense_attention
+from lidarverse_jax.models import float8, token_grid
+from lidarverse_jax.models.layers import cpu_product, gelu, rotate_halves
+from lidarverse_kernels import dense_attention, devices
 
 Tokens = Float[Array, "b t n width"]
 Heads = Float[Array, "b heads t n d"]
@@ -34,7 +34,8 @@ class Linear(nn.Module):
         kernel = self.variable("params", "kernel", lambda: initial(self.make_rng(), (x.shape[-1], self.features))).value
         if isinstance(kernel, float8.Quantised):
             return float8.project(x, kernel)
-        return x @ sharding.whole(kernel, x.dtype)
+        product = cpu_product if devices.platform() == "cpu" else jnp.matmul
+        return product(x, sharding.whole(kernel, x.dtype))
 
 
 def modulated_norm(x: Tokens, shift: Array, gain: Array) -> Tokens:
@@ -56,6 +57,7 @@ class Context(NamedTuple):
     timing: Timing | Mapping[str, Float[Array, "b t three_widths"]]  # or its modulations themselves, by name
     angle_rad: Float[Array, "t n half"]
     text: Float[Array, "b words text_width"] | None
+    groups: token_grid.Groups | None = None
 
 
 class Modulation(nn.Module):
@@ -108,7 +110,13 @@ class Block(nn.Module):
 
         def over_frames(q: Heads, k: Heads, v: Heads) -> tuple[Heads, Any]:
             turned = rotate_halves(q, context.angle_rad), rotate_halves(k, context.angle_rad), v
-            out, extra = self.self_attention(*(sharding.trade(u, split=1, join=3) for u in turned), *past)
+            whole = [sharding.trade(u, split=1, join=3) for u in turned]
+            if context.groups is None:
+                out, extra = self.self_attention(*whole, *past)
+            else:
+                groups = sharding.own_tokens(jnp.asarray(context.groups), 0)  # those of this device's heads
+                out, extra = self.self_attention(*(token_grid.grouped(u, groups) for u in whole), *past)
+                out = token_grid.ungrouped(out, groups)
             return sharding.trade(out, split=3, join=1), extra
 
         def over_text(q: Heads, k: Array, v: Array) -> tuple[Heads, None]:

@@ -3,7 +3,6 @@
 `streaming_dit` computes the same in place, on weights that are laid out for one device.
 """
 
-import math
 from typing import Any, Literal, NamedTuple, Self
 
 import jax
@@ -43,8 +42,8 @@ class History(NamedTuple):
 
     @classmethod
     def empty(cls, config: DiTConfig, kept: int, latent_shape: tuple[int, ...]) -> Self:
-        tokens, heads = math.prod(latent_shape[:2]) // math.prod(config.patch), config.heads // sharding.sequence_ways()
-        nothing = jnp.zeros((config.depth, 1, heads, kept, tokens, config.width // config.heads), config.dtype)
+        heads, *rest = config.key_shape(kept, latent_shape)
+        nothing = jnp.zeros((config.depth, 1, heads // sharding.sequence_ways(), *rest), config.dtype)
         return cls((nothing, nothing), jnp.int32(0))
 
     @property

@@ -89,10 +89,8 @@ def prepare(
 
 
 def empty_memory(config: DiTConfig, frames: int, latent_shape: tuple[int, ...], *, sink_follows: bool) -> Memory:
-    tokens = (latent_shape[0] // config.patch[0]) * (latent_shape[1] // config.patch[1])
-
     def heads(slots: int) -> Heads:
-        return jnp.zeros((1, config.heads, slots, tokens, config.width // config.heads), config.dtype)
+        return jnp.zeros((1, *config.key_shape(slots, latent_shape)), config.dtype)
 
     entries = tuple((heads(frames + BLOCK_FRAMES), heads(frames + BLOCK_FRAMES)) for _ in range(config.depth))
     sink_keys = tuple(heads(1) for _ in range(config.depth * sink_follows))
@@ -133,11 +131,12 @@ def call(
     seen, ego, entries = jnp.maximum(held + valid.sum(), 1), apply(conditions, method="ego_modulation"), []
     for number, layer in enumerate(weights.layers):
         past = None if memory is None else memory.ring.entries[number]
-        context = Context({name: x[level] + ego for name, x in layer.modulations.items()}, angle_rad, conditions.text)
+        modulations = {name: table[level] + ego for name, table in layer.modulations.items()}
+        context = Context(modulations, angle_rad, conditions.text, config.groups(x.shape[2:]))
         tokens, present = _layer(config, layer.params, tokens, context, past, held, seen)
         entries.append(present)
     prediction = apply(
-        tokens, weights.head_modulation[level] + ego[..., : 2 * config.width], x.shape[2], method="to_latents"
+        tokens, weights.head_modulation[level] + ego[..., : 2 * config.width], x, conditions, method="to_latents"
     )
     return prediction, memory and memory._replace(ring=memory.ring._replace(entries=tuple(entries)))
 

@@ -32,7 +32,7 @@ class TokenizerConfig:
     width: int = 128
     spatial_depths: tuple[int, ...] = (4, 2, 4)
     temporal_depths: tuple[int, ...] = (0, 2, 4)
-    heads: tuple[int, ...] = (4, 16, 16)
+    heads: tuple[int, ...] = (4, 16, 16)  # with 0, a stage's spatial blocks are their MLPs alone
     window: tuple[int, int] = (5, 35)
     patch: int = 2
     mlp_ratio: int = 3
@@ -40,6 +40,7 @@ class TokenizerConfig:
     base_resolution: tuple[int, int] = (64, 1024)  # sets a new model's rotary frequencies
     log_variance_bias: float = 0.0  # added to a new model's log-variance
     intensity: bool = False  # a third channel
+    centred: bool = False  # a patch goes in as its mean range and what is left, so that fine relief is not drowned
     remat: bool = True
     # Of the blocks' matrix operands, keys and values. The residual stream, norms and angles are always float32.
     dtype: Literal["float32", "float16", "bfloat16"] = "float32"
@@ -87,12 +88,12 @@ class Tower(nn.Module):
             for layer in range(max(depths.values())):
                 for kind in [kind for kind, depth in depths.items() if layer < depth][::order]:
                     name = f"{kind}{stage}_{layer}"
-                    if kind == "spatial":
+                    if kind == "spatial" and c.heads[stage]:
                         window = None if last else c.window
                         x = wrap(SpatialAttention)(
                             c.heads[stage], window, c.patch * 2**stage, highest, c.dtype, name=name
                         )(x)
-                    else:
+                    elif kind == "temporal":
                         attention = wrap(TemporalAttention)(c.heads[stage], c.dtype, name=name)
                         x, present[name] = attention(x, past[name] if past else None, visible)
                     x = wrap(FeedForward)(c.mlp_ratio, c.dtype, name=f"{name}_mlp")(x)
@@ -112,6 +113,11 @@ def _run(tower: Tower, x: Tokens, stream: Stream) -> tuple[Tokens, Ring]:
     if past is None:
         return x, Ring(frames, entries)
     return x, past.append(frames, jnp.ones(count, bool) if stream.valid is None else stream.valid, entries)
+
+
+def _centred(x: Tokens, mask: Tokens) -> Tokens:
+    mean = (x * mask).sum(axis=-1, keepdims=True) / jnp.maximum(mask.sum(axis=-1, keepdims=True), 1)
+    return jnp.concatenate([mean, jnp.full_like(mean, 0.5), mask - 1, 3 * (x - mean) * mask], axis=-1)
 
 
 class Tokenizer(nn.Module):
@@ -144,7 +150,9 @@ class Tokenizer(nn.Module):
 
     def encode(self, images: Float[Array, "b t rows columns c"], stream: Stream = Stream()) -> tuple[Posterior, Ring]:
         fold = functools.partial(einops.rearrange, pattern=_FOLD, i=self.config.patch, j=self.config.patch)
-        x = self.embed(fold(images[..., :2]))
+        x = self.embed(
+            _centred(fold(images[..., :1]), fold(images[..., 1:2])) if self.config.centred else fold(images[..., :2])
+        )
         x += self.intensity_embed(fold(images[..., 2:])) if self.config.intensity else 0
         x, ring = _run(self.encoder, x, stream)
         mean, log_variance = jnp.split(self.quant(self.to_moments(x)), 2, axis=-1)

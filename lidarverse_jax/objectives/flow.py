@@ -16,10 +16,9 @@ from lidarverse_jax.models.config import ModelConfig, Sampler
 from lidarverse_jax.models.dit import Conditions, DiT, Latents, clean_estimate
 from lidarverse_jax.models.flops import dit_flops, tokenizer_flops
 from lidarverse_jax.models.initial import Networks
+from lidarverse_jax.objectives import surfaces
 from lidarverse_jax.objectives.objective import Logs, Objective, Optimizer, Sample, Update, dit_of
 from lidarverse_jax.simulation.samplers import ladder, noised, sample, shift_level, with_noised_geometry
-
-_MASK_WEIGHT, _INTENSITY_WEIGHT = 0.05, 0.1
 
 
 class LatentClips(NamedTuple):
@@ -48,6 +47,11 @@ class Flow:
     pixel_weight: float = 0.0
     # The weight of returns that the layout shows. They are few, and the errors on what it does not show drown them.
     layout_weight: float = 1.0
+    # The other parts of the pixel error, against the range's. `surfaces` explains the slopes and the scale.
+    slope_weight: float = 0.0
+    mask_weight: float = 0.05
+    intensity_weight: float = 0.1
+    error_scale: float = 0.0
 
     def pixel_error(
         self, config: ModelConfig, tokenizer: Variables, estimate: Latents, clips: LatentClips
@@ -55,10 +59,11 @@ class Flow:
         if clips.range_m is None or clips.in_layout is None:
             raise InputError("pixel_weight is set, and the examples hold only latents. Set their `pixels` too.")
         (decoded, _), true = codec.decode_pixels(config, tokenizer, estimate), codec.to_pixels(config, clips.range_m)
-        range_error = jnp.where(clips.in_layout, self.layout_weight, true[..., 1]) * jnp.abs(decoded - true)[..., 0]
-        mask_error = optax.sigmoid_binary_cross_entropy(decoded[..., 1], true[..., 1])
-        intensity_error = _INTENSITY_WEIGHT * codec.intensity_error(decoded, true)
-        return (range_error + _MASK_WEIGHT * mask_error + intensity_error).mean(axis=(2, 3))
+        off, returned = (decoded - true)[..., 0], true[..., 1]
+        error = jnp.where(clips.in_layout, self.layout_weight, returned) * surfaces.distance(off, self.error_scale)
+        error += self.slope_weight * surfaces.slope_error(off, returned, self.error_scale) if self.slope_weight else 0
+        error += self.mask_weight * optax.sigmoid_binary_cross_entropy(decoded[..., 1], returned)
+        return (error + self.intensity_weight * codec.intensity_error(decoded, true)).mean(axis=(2, 3))
 
     def visible(self, frames: int) -> visibility.Visibility:
         """Among the frames that one call runs on."""

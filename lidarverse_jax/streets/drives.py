@@ -17,7 +17,7 @@ from lidarverse_jax.rendering.shading import scan_of
 from lidarverse_jax.streets import road, roadside, scanner, traffic
 from lidarverse_jax.streets.weather import WEATHER, in_weather
 
-_new_street = jax.jit(road.new_street)
+_new_street, _natural = jax.jit(road.new_street), jax.jit(road.natural)
 _scan = jax.jit(scanner.scan, static_argnums=1)
 _MAP_EVERY = 10  # frames; the stretch that is built around the vehicle is far longer than it drives in that time
 
@@ -36,9 +36,17 @@ def _boxes(objects: traffic.Objects) -> Boxes:
 
 
 def procedural_drive(
-    seed: int = 0, frames: Selection = 20, sensor: Sensor | str = "mini32", weather: str = "clear"
+    seed: int = 0,
+    frames: Selection = 20,
+    sensor: Sensor | str = "mini32",
+    weather: str = "clear",
+    *,
+    natural: bool = False,
 ) -> Drive:
-    """A drive along the street of that seed, with exact poses, tracked boxes and a map. Scans are made on demand."""
+    """A drive along the street of that seed, with exact poses, tracked boxes and a map. Scans are made on demand.
+
+    A `natural` street has hills, ragged foliage and clutter, and its scans lose rays as real ones do.
+    """
     numbers, sensor = frame_numbers(frames), load_sensor(sensor)
     if not 0 <= seed < 2**32 or numbers[-1] >= MAX_FRAMES:
         raise InputError(
@@ -46,7 +54,8 @@ def procedural_drive(
         )
     if weather not in WEATHER:
         raise InputError(f"Got weather {weather!r}; expected one of {', '.join(WEATHER)}.")
-    street = in_weather(_new_street(jax.random.key(seed)), list(WEATHER).index(weather))
+    street = _new_street(jax.random.key(seed))
+    street = in_weather(_natural(street) if natural else street, list(WEATHER).index(weather))
     sweeps, boxes, mapped = [], [], -_MAP_EVERY
     lines: dict[tuple[str, bytes], np.ndarray] = {}
     for frame in numbers:

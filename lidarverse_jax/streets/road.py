@@ -10,19 +10,36 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from lidarverse_data.poses import Sweep, compose, from_euler, invert
+from lidarverse_data.poses import Sweep, compose, from_euler, invert, sine_cosine
 
 LOT_M = 8.0  # the roadside is built in lots of this length
 LOTS_PER_BLOCK = 8  # a side street may take the first lot of each block
 LOTS = 30  # built around the ego vehicle: a little more than a sensor's reach each way
 PARKING_M = 2.3
 KERB_M = 0.14
+_BANK_M = 14.0  # its width
 
 Scalar = Float[Array, ""]
 
 
+class Nature(NamedTuple):
+    """What real streets and sensors have, and a plain one lacks. All zeros is plain."""
+
+    grade: Scalar  # the road's steepest
+    hill_per_m: Scalar
+    banks: Float[Array, " 2"]  # the land's slope behind the right and the left pavement
+    leafy: Scalar  # how deep gaps reach into foliage, from 0 to 1
+    cluttered: Scalar  # the share of lots with a shrub, and with a bin or a sign
+    rounded: Scalar  # of vehicles, from 0 to 1
+    glass: Scalar  # the share of cars' cabins that returns nothing
+    grazing_rad: Scalar  # how much steeper a ray must be to return from the ground
+    roof_m: Scalar  # half the length of the vehicle's own roof, if it is in view
+    dimming: Scalar  # the share of all intensity that is lost
+
+
 class Street(NamedTuple):
     key: Array
+    nature: Nature
     bend_m: Float[Array, " 2"]  # the centre line is a sum of two sines
     bend_per_m: Float[Array, " 2"]
     phases: Float[Array, " 6"]
@@ -62,6 +79,7 @@ def new_street(key: Array) -> Street:
     lanes = jnp.where(u[2] < 0.6, 1, 2)
     return Street(
         key=key,
+        nature=Nature._make(jnp.zeros(2 if name == "banks" else ()) for name in Nature._fields),
         bend_m=0.45 * jnp.sqrt(u[3:5] * u[5]) / bend_per_m,
         bend_per_m=bend_per_m,
         phases=2 * jnp.pi * u[6:12],
@@ -92,15 +110,70 @@ def draws(street: Street, family: int, number: Int[Array, "*n"], count: int) -> 
     return shares.T.reshape(count, *number.shape)
 
 
+def natural(street: Street) -> Street:
+    u = draws(street, 11, jnp.int32(0), 11)
+    nature = Nature(
+        grade=0.07 * u[0] ** 2,
+        hill_per_m=1 / between(u[1], 45, 120),
+        banks=0.25 * between(u[2:4], -0.7, 1) ** 3,
+        leafy=between(u[4], 0.4, 1),
+        cluttered=between(u[5], 0.1, 0.9),
+        rounded=between(u[6], 0.7, 1),
+        glass=0.22 * u[7],
+        grazing_rad=0.025 * u[8] ** 2,
+        roof_m=jnp.where(u[9] < 0.3, between(u[9] / 0.3, 1.2, 1.9), 0),
+        dimming=between(u[10], -0.2, 0.9),
+    )
+    return street._replace(nature=nature, wooded=1.4 * street.wooded, drop_rate=street.drop_rate / 3)
+
+
+def wave(angle_rad: Array) -> tuple[Array, Array]:
+    """The sine and cosine. Every ray needs dozens, and on a CPU this is ten times as fast as XLA's."""
+    sine, cosine = sine_cosine(angle_rad / 2 - jnp.pi * jnp.round(angle_rad / (2 * jnp.pi)))
+    return 2 * sine * cosine, 1 - 2 * sine * sine
+
+
+def _centre_line(street: Street, along_m: Array) -> tuple[Array, Array]:
+    """Its y, and its slope against x."""
+    size_m, rate = street.bend_m, street.bend_per_m
+    short, long = (wave(along_m * rate[i] + street.phases[i]) for i in range(2))
+    return size_m[0] * short[0] + size_m[1] * long[0], size_m[0] * rate[0] * short[1] + size_m[1] * rate[1] * long[1]
+
+
+def road_place(street: Street, x_m: Array, y_m: Array) -> tuple[Array, Array]:
+    """`along` and `left` of a world position, if the road ran straight on from its x."""
+    centre_m, slope = _centre_line(street, x_m)
+    cosine2 = 1 / (1 + slope**2)
+    return x_m + (y_m - centre_m) * slope * cosine2, (y_m - centre_m) * jnp.sqrt(cosine2)
+
+
+def ground_m(street: Street, x_m: Array, y_m: Array) -> Array:
+    """The land's height: hills along the road, and banks beside it that leave room for side streets."""
+    (along_m, left_m), nature, block_m = road_place(street, x_m, y_m), street.nature, LOT_M * LOTS_PER_BLOCK
+    hill_m = nature.grade / jnp.maximum(nature.hill_per_m, 1e-3) * wave(_hill_phase(street, along_m))[0]
+    blocks = (along_m - LOT_M / 2) / block_m
+    clear = jnp.clip(jnp.abs(blocks - jnp.round(blocks)) * block_m / 12 - 0.8, 0, 1)
+    beyond_m = jnp.clip(jnp.abs(left_m) - street.kerb_offset_m - street.pavement_m, 0, _BANK_M)
+    return hill_m + jnp.where(left_m < 0, nature.banks[0], nature.banks[1]) * beyond_m * clear
+
+
+def _hill_phase(street: Street, along_m: Array) -> Array:
+    return along_m * street.nature.hill_per_m + street.phases[0] + street.phases[5]
+
+
+def pitch_rad(street: Street, along_m: Array, heading: Array) -> Array:
+    """Of what stands on the road and faces along it."""
+    return -street.nature.grade * jnp.cos(_hill_phase(street, along_m)) * jnp.cos(heading)
+
+
 def locate(
     street: Street, along_m: Array, left_m: Array, up_m: Array | float = 0.0
 ) -> tuple[Float[Array, "... 3"], Array]:
-    """A place's world position, and the road's heading there."""
-    phase = jnp.asarray(along_m)[..., None] * street.bend_per_m + street.phases[:2]
-    heading = jnp.arctan((street.bend_m * street.bend_per_m * jnp.cos(phase)).sum(-1))
-    centre_y_m = (street.bend_m * jnp.sin(phase)).sum(-1)
-    parts = along_m - left_m * jnp.sin(heading), centre_y_m + left_m * jnp.cos(heading), up_m
-    return jnp.stack(jnp.broadcast_arrays(*parts), axis=-1), heading
+    """The world position so far above a place's ground, and the road's heading there."""
+    centre_m, slope = _centre_line(street, jnp.asarray(along_m))
+    heading = jnp.arctan(slope)
+    x_m, y_m = along_m - left_m * jnp.sin(heading), centre_m + left_m * jnp.cos(heading)
+    return jnp.stack(jnp.broadcast_arrays(x_m, y_m, ground_m(street, x_m, y_m) + up_m), axis=-1), heading
 
 
 def ego_along_m(street: Street, time_s: Array) -> Array:
@@ -117,8 +190,9 @@ def ego_pose(street: Street, time_s: Array) -> Float[Array, "... 4 4"]:
     left_m = -(street.ego_lane + 0.5) * street.lane_m + 0.4 * jnp.sin(wander)
     arc_m = along_m - ego_along_m(street, street.swerve_at_s)
     position_m, heading = locate(street, along_m, left_m + street.swerve_per_m * arc_m**2 / 2, street.sensor_height_m)
-    heading += jnp.arctan(street.swerve_per_m * arc_m)
     pitch = street.sensor_tilt_rad[0] + 0.005 * jnp.sin(along_m / 2.3 + street.phases[4])
+    pitch += pitch_rad(street, along_m, heading)
+    heading += jnp.arctan(street.swerve_per_m * arc_m)
     roll = street.sensor_tilt_rad[1] + 0.005 * jnp.sin(along_m / 3.7 + street.phases[5])
     return from_euler(position_m, heading + 0.4 / 14 * jnp.cos(wander), pitch, roll)
 

@@ -16,6 +16,7 @@ from lidarverse_jax.streets.road import (
     Street,
     between,
     draws,
+    ground_m,
     locate,
     lots_around,
     on_side,
@@ -23,6 +24,7 @@ from lidarverse_jax.streets.road import (
 )
 
 _SIDE_STREET_M = 56.0
+_FOOTING_M = 4.0
 
 
 class Solids(NamedTuple):
@@ -31,9 +33,11 @@ class Solids(NamedTuple):
     valid: Bool[Array, " m"]
 
 
-def solids(centre_m: Array, yaw_rad: Array, size_m: tuple[Array | float, ...], valid: Array) -> Solids:
+def solids(
+    centre_m: Array, yaw_rad: Array, size_m: tuple[Array | float, ...], valid: Array, pitch_rad: Array | float = 0.0
+) -> Solids:
     sizes = jnp.stack([jnp.broadcast_to(side, valid.shape) for side in size_m], axis=-1)
-    poses = jnp.broadcast_to(from_euler(centre_m, yaw_rad), (*valid.shape, 4, 4))
+    poses = jnp.broadcast_to(from_euler(centre_m, yaw_rad, pitch_rad), (*valid.shape, 4, 4))
     return Solids(poses.reshape(-1, 4, 4), sizes.reshape(-1, 3), valid.ravel())
 
 
@@ -42,13 +46,21 @@ def joined(*groups: Solids) -> Solids:
 
 
 def _strip(
-    start_m: Array, end_m: Array, to_left_m: Array, depth_m: Array, height_m: Array | float, valid: Array
+    start_m: Array,
+    end_m: Array,
+    to_left_m: Array,
+    depth_m: Array,
+    height_m: Array | float,
+    valid: Array,
+    upright: bool = False,
 ) -> Solids:
-    """A box that stands along a line on the ground, with its middle `to_left_m` beside it."""
+    """A box along a line on the ground, with its middle `to_left_m` beside it. Its footing reaches into a slope."""
     run_m = end_m - start_m
     yaw, length_m = jnp.arctan2(run_m[..., 1], run_m[..., 0]), jnp.hypot(run_m[..., 0], run_m[..., 1])
-    offset_m = jnp.stack(jnp.broadcast_arrays(length_m / 2, to_left_m, height_m / 2), axis=-1)
-    return solids(transform(from_euler(start_m, yaw), offset_m), yaw, (length_m, depth_m, height_m), valid)
+    pitch = 0.0 if upright else -jnp.arctan2(run_m[..., 2], length_m)
+    offset_m = jnp.stack(jnp.broadcast_arrays(length_m / 2, to_left_m, (height_m - _FOOTING_M) / 2), axis=-1)
+    centre_m = transform(from_euler(start_m, yaw, pitch), offset_m)
+    return solids(centre_m, yaw, (length_m / jnp.cos(pitch), depth_m, height_m + _FOOTING_M), valid, pitch)
 
 
 def _along(street: Street, start_m: Array, length_m: Array | float, left_m: Array) -> tuple[Array, Array]:
@@ -64,7 +76,8 @@ def _side_kerbs(street: Street, along_m: Scalar) -> tuple[Array, Array, Array, A
     heading = locate(street, (lot + 0.5) * LOT_M, side)[1]
     outward = side[..., None] * jnp.stack([-jnp.sin(heading), jnp.cos(heading), 0 * heading], axis=-1)
     there = jnp.broadcast_to(side_street(street, lot), (2, *side.shape))
-    return start_m, start_m + _SIDE_STREET_M * outward, side * (1 - 2 * edge), there
+    end_m = start_m + _SIDE_STREET_M * outward
+    return start_m, end_m.at[..., 2].set(ground_m(street, end_m[..., 0], end_m[..., 1])), side * (1 - 2 * edge), there
 
 
 def _poles(street: Street, along_m: Scalar) -> tuple[Array, Array, Array]:
@@ -86,13 +99,29 @@ def _buildings(street: Street, along_m: Scalar) -> tuple[Solids, Solids]:
 
     def row(offset_m: Array, depth_m: Array, height_m: Array, valid: Array) -> Solids:
         ends = _along(street, lot * LOT_M + first_m, length_m, side * offset_m)
-        return _strip(*ends, side * depth_m / 2, depth_m, height_m, valid)
+        return _strip(*ends, side * depth_m / 2, depth_m, height_m, valid, upright=True)
 
     built, front_m = there < street.built, edge_m + street.setback_m * between(setback, 0.4, 1)
     front = row(front_m, between(depth, 7, 14), between(height**2, 4, 20), built)
     back = row(edge_m + between(setback, 22, 40), between(depth, 8, 16), between(height, 5, 15), behind < 0.45)
     walls = row(edge_m, jnp.float32(0.3), between(height, 0.8, 2.2), (wall < 0.3) & (~built | (front_m > edge_m + 3)))
     return joined(front, back), walls
+
+
+def _clutter(street: Street, along_m: Scalar) -> tuple[Solids, Solids]:
+    """Bins, posts and shelters on the pavement, and shrubs and hedges behind it."""
+    lot = lots_around(along_m)
+    number, side = on_side(lot)
+    there, place, across, wide, high, grows, back, long = draws(street, 12, number, 8)
+    paved, along_m = ~side_street(street, lot), (lot + place) * LOT_M
+    width_m, height_m = between(wide**3, 0.12, 1.6), between(high**2, 0.9, 2.8)
+    left_m = street.kerb_offset_m + between(across, 0.4 + width_m / 4, street.pavement_m)
+    stood = locate(street, along_m, side * left_m, height_m / 2)
+    furniture = solids(*stood, (width_m, 0.1 + width_m / 2, height_m), paved & (there < street.nature.cluttered / 2))
+    left_m = street.kerb_offset_m + street.pavement_m + 0.7 + back**2 * street.setback_m
+    size_m = between(long**2, 1.2, 7), between(wide, 1.1, 2), between(high, 1.4, 3.6)
+    grown = locate(street, (lot + 1 - place) * LOT_M, side * left_m, size_m[2] / 5)
+    return furniture, solids(*grown, size_m, paved & (grows < street.nature.cluttered))
 
 
 def fixtures(street: Street, along_m: Scalar) -> tuple[Solids, Solids]:
@@ -106,7 +135,7 @@ def fixtures(street: Street, along_m: Scalar) -> tuple[Solids, Solids]:
     side_pavements = _strip(start_m, end_m, inward * width_m / 2, width_m, KERB_M, there)
 
     foot_m, height_m, there = _poles(street, along_m)
-    poles = solids(foot_m.at[..., 2].set(height_m / 2), 0 * height_m, (0.22, 0.22, height_m), there)
+    poles = solids(foot_m.at[..., 2].add(height_m / 2), 0 * height_m, (0.22, 0.22, height_m), there)
 
     there, place, back, crown, trunk, bush = draws(street, 3, number, 6)
     offset_m = street.kerb_offset_m + between(back**2, 1, width_m + street.setback_m)
@@ -115,12 +144,14 @@ def fixtures(street: Street, along_m: Scalar) -> tuple[Solids, Solids]:
     grows = paved & (there < street.wooded)
     foot_m, heading = locate(street, (lot + between(place, 0.2, 0.8)) * LOT_M, side * offset_m)
     trunks = solids(
-        foot_m.at[..., 2].set(trunk_m / 2 + 0.25), heading, (0.35, 0.35, trunk_m + 0.5), grows & (trunk_m > 0)
+        foot_m.at[..., 2].add(trunk_m / 2 + 0.25), heading, (0.35, 0.35, trunk_m + 0.5), grows & (trunk_m > 0)
     )
     crown_height_m = jnp.where(trunk_m > 0, 1.1, 0.6) * crown_m
-    centre_m = foot_m.at[..., 2].set(trunk_m + jnp.where(trunk_m > 0, 0.5, 0.2) * crown_height_m)
+    centre_m = foot_m.at[..., 2].add(trunk_m + jnp.where(trunk_m > 0, 0.5, 0.2) * crown_height_m)
     crowns = solids(centre_m, heading, (crown_m, jnp.where(trunk_m > 0, 1, 0.6) * crown_m, crown_height_m), grows)
-    return joined(pavements, side_pavements, poles, trunks, *_buildings(street, along_m)), crowns
+    furniture, shrubs = _clutter(street, along_m)
+    built = joined(pavements, side_pavements, poles, trunks, furniture, *_buildings(street, along_m))
+    return built, joined(crowns, shrubs)
 
 
 def map_lines(street: Street, along_m: Scalar) -> dict[str, Segments]:
@@ -144,5 +175,5 @@ def map_lines(street: Street, along_m: Scalar) -> dict[str, Segments]:
         "crosswalk": segments(
             (locate(street, stripe_m, -half_m)[0], locate(street, stripe_m, half_m)[0], after_junction)
         ),
-        "pole": segments((foot_m, foot_m.at[..., 2].set(height_m), standing)),
+        "pole": segments((foot_m, foot_m.at[..., 2].add(height_m), standing)),
     }

@@ -20,6 +20,7 @@ from lidarverse_jax.streets.road import (
     locate,
     lots_around,
     on_side,
+    pitch_rad,
     side_street,
 )
 from lidarverse_jax.streets.roadside import Solids, joined
@@ -51,7 +52,8 @@ def _objects(
     most_m = jnp.array([[5.0, 2.05, 1.9], [9.5, 2.5, 3.4], [0.8, 0.8, 1.95]])[label]
     size_m = between(size[..., None], least_m, most_m)
     centre_m, heading = locate(street, *place_m, size_m[..., 2] / 2 + KERB_M * (label == PEDESTRIAN))
-    boxes = BoxSlots(from_euler(centre_m, heading + turn_rad), size_m, track, jnp.full(there.shape, moving), there)
+    poses = from_euler(centre_m, heading + turn_rad, pitch_rad(street, place_m[0], heading) * jnp.cos(turn_rad))
+    boxes = BoxSlots(poses, size_m, track, jnp.full(there.shape, moving), there)
     return jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), Objects(boxes, label))
 
 
@@ -110,8 +112,8 @@ def objects_at(street: Street, time_s: Scalar) -> Objects:
     return jax.tree.map(lambda *parts: jnp.concatenate(parts), *groups)
 
 
-def bodies(objects: Objects) -> tuple[Solids, Solids]:
-    """The boxes that make up vehicles, and the ellipsoids that stand for people."""
+def bodies(objects: Objects) -> tuple[Solids, Solids, Solids]:
+    """The boxes of vehicles' bodies and of cars' cabins, and the ellipsoids that stand for people."""
     boxes, truck = objects.boxes, (objects.label == TRUCK)[:, None]
 
     def part(centre: Array, share: Array, valid: Array) -> Solids:
@@ -123,4 +125,5 @@ def bodies(objects: Objects) -> tuple[Solids, Solids]:
     lower = part(jnp.array([0, 0, -0.16]), jnp.array([1, 1, 0.5]), vehicle)
     cabin_centre = jnp.where(truck, jnp.array([-0.05, 0, 0.28]), jnp.array([-0.08, 0, 0.28]))
     upper = part(cabin_centre, jnp.where(truck, jnp.array([0.9, 1, 0.44]), jnp.array([0.58, 0.88, 0.44])), vehicle)
-    return joined(lower, upper), part(jnp.zeros(3), jnp.ones(3), ~vehicle)
+    holds, cabins = (upper._replace(valid=upper.valid & own[:, 0]) for own in (truck, ~truck))
+    return joined(lower, holds), cabins, part(jnp.zeros(3), jnp.ones(3), ~vehicle)

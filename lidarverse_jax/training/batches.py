@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -11,9 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
-from lidarverse_jax import sharding
+from lidarverse_jax import compiling, sharding
 from lidarverse_jax.models.config import ModelConfig
-from lidarverse_jax.training.sources import Streets, street_clip
+from lidarverse_jax.training.sources import Streets, lead_frames, street_clip
 
 Batches = Callable[[int], Iterator[Any]]  # the batches from this one on
 
@@ -34,12 +35,12 @@ def example_maker(config: ModelConfig, examples: Any, mesh: Mesh, batch: int, mi
 
         def one(tokenizer: Any, clip: Any, key: jax.Array) -> Any:
             key, street_key = jax.random.split(key)
-            clip = clip or street_clip(config, examples.frames, street_key, mix)
+            clip = clip or street_clip(config, examples.frames, street_key, mix, lead_frames(examples))
             return examples(config, tokenizer, clip, key, batch_key)
 
         return sharding.map_examples(mesh, one)(tokenizer, clips, jax.random.split(key, batch))
 
-    return jax.jit(make)
+    return compiling.jit(make)
 
 
 def seed_of(key: jax.Array) -> int:
@@ -54,9 +55,18 @@ def read(sources: Sequence[tuple[Any, float]], mesh: Mesh, batch: int, key: jax.
     return functools.partial(rows, join=functools.partial(sharding.from_own_rows, mesh, batch))
 
 
-def made(make: Callable[..., Any], tokenizer: Any, clips: Batches | None, key: jax.Array) -> Batches:
+def made(
+    make: Callable[..., Any], tokenizer: Any, clips: Batches | None, key: jax.Array, streets: float = 0
+) -> Batches:
+    """That share of the batches, evenly spread, comes from streets instead of the clips."""
+
+    def read_before(number: int) -> int:
+        return math.ceil(number * (1 - streets)) if clips else 0
+
     def batches(first: int) -> Iterator[Any]:
-        for number, given in enumerate(clips(first) if clips else itertools.repeat(None), first):
+        recorded = clips(read_before(first)) if clips else iter(())
+        for number in itertools.count(first):
+            given = next(recorded) if read_before(number + 1) > read_before(number) else None
             yield make(tokenizer, given, key, np.int32(number))
 
     return batches

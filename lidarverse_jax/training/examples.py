@@ -12,6 +12,7 @@ from jaxtyping import Array, Bool, Float
 
 from lidarverse_data.errors import InputError
 from lidarverse_data.sensor import Sensor
+from lidarverse_jax.memory.spatial import Scans
 from lidarverse_jax.models import codec
 from lidarverse_jax.models.codec import Variables
 from lidarverse_jax.models.config import ModelConfig
@@ -20,11 +21,12 @@ from lidarverse_jax.models.ego import ego_state
 from lidarverse_jax.objectives.flow import LatentClips
 from lidarverse_jax.objectives.rollout import Episode, with_static_memory
 from lidarverse_jax.rendering.points import RangeImages, nearer
-from lidarverse_jax.rendering.shading import shaded
+from lidarverse_jax.rendering.shading import shade_of, shaded
 from lidarverse_jax.streets import road
-from lidarverse_jax.training.sources import Clip
+from lidarverse_jax.training.sources import Clip, lead_frames
 
 _BLIND_SPOTS = 7
+_ROUGH_PATCHES, _ROUGHEST = ((1, 2), (4, 4), (8, 16)), 0.008
 _LAYOUT_SLACK_M = 2.0  # how far behind its box's face an object's surface may lie
 
 
@@ -97,6 +99,10 @@ class Episodes:
     restricted_share: float = 0.0  # see `_field_of_view`
     unshaded_share: float = 0.0  # clips whose evidence has no intensity
     unmapped_share: float = 0.0  # layouts that show the boxes alone
+    # Clips with geometry that have a block of scans behind them, as all but the start of a run has. It fills the
+    # rolling cache, or is among the frozen geometry's sources.
+    lead_share: float = 0.0
+    rough_share: float = 0.0  # clips whose rolling cache gets scans with errors like a model's own
     text_dropout: float = 0.2
     ego_dropout: float = 0.1
 
@@ -106,6 +112,18 @@ class Episodes:
         if min(self.geometry_shares) < 0 or abs(sum(self.geometry_shares) - 1) > 1e-6:
             raise InputError(f"geometry_shares is {self.geometry_shares}; expected three shares that add up to 1.")
 
+    def roughened(self, range_m: RangeImages, key: Array) -> RangeImages:
+        """Patches of several sizes lie up to a few per cent too near or too far."""
+        if not self.rough_share:
+            return range_m
+        share_key, *keys = jax.random.split(key, 1 + len(_ROUGH_PATCHES))
+        chosen, strength = jax.random.uniform(share_key, (2,))
+        (frames, rows, columns), error = range_m.shape, jnp.float32(0)
+        for (high, wide), own in zip(_ROUGH_PATCHES, keys, strict=True):
+            patches = jax.random.normal(own, (frames, -(-rows // high), -(-columns // wide)))
+            error += patches.repeat(high, axis=1).repeat(wide, axis=2)[:, :rows, :columns]
+        return shaded(range_m * (1 + _ROUGHEST * strength * (chosen < self.rough_share) * error), shade_of(range_m))
+
     def episode(self, config: ModelConfig, clip: Clip, key: Array, batch_key: Array) -> Episode:
         """All but its latents."""
         frame, memory, (key, fan_key) = (
@@ -113,7 +131,8 @@ class Episodes:
             with_static_memory(config).memory,
             jax.random.split(key),
         )
-        keys, voxels = jax.random.split(key if self.per_clip else batch_key, 4), clip.scans.range_m.size
+        keys = jax.random.split(key if self.per_clip else batch_key, 4)
+        voxels = (self.frames + lead_frames(self)) * clip.scans.range_m[0].size
         has_prefix, has_layout, boxed = jax.random.uniform(keys[0], (3,))
         known = jax.random.choice(keys[1], jnp.array(self.known_frames)) * (has_prefix < self.known_share)
         mode = jax.random.choice(keys[2], 3, p=jnp.array(self.geometry_shares))
@@ -126,16 +145,30 @@ class Episodes:
 
         # Only the evidence has a restricted view. A model that made such scans too would drift into making them.
         evidence_m = _as_a_rig_gives(config, clip.scans.range_m, self.restricted_share, self.unshaded_share, fan_key)
-        scans = clip.scans._replace(
-            range_m=jnp.where((frame < known)[:, None, None], evidence_m, clip.scans.range_m),
-            boxes=clip.scans.boxes._replace(valid=clip.scans.boxes.valid & (boxed >= self.unboxed_share)),
-        )
-        world, frozen_m = memory.empty(voxels, 1), jnp.zeros_like(evidence_m)
+
+        def as_told(scans: Scans, range_m: RangeImages) -> Scans:
+            boxes = scans.boxes._replace(valid=scans.boxes.valid & (boxed >= self.unboxed_share))
+            return scans._replace(range_m=range_m, boxes=boxes)
+
+        scans = as_told(clip.scans, jnp.where((frame < known)[:, None, None], evidence_m, clip.scans.range_m))
+        world, frozen_m, lead = memory.empty(voxels, 1), jnp.zeros_like(evidence_m), clip.lead
+        if lead:
+            led = jax.random.bernoulli(jax.random.fold_in(keys[0], 1), self.lead_share)
+            lead_m = _as_a_rig_gives(config, lead.range_m, self.restricted_share, self.unshaded_share, fan_key)
+            lead = lead._replace(range_m=lead_m, valid=lead.valid & led)
+            sources &= ~led | (frame < known) | (self.frames > 1)  # a lone frame would be its own source
+            recalled = as_told(lead, self.roughened(lead_m, jax.random.fold_in(key, 6)))
+            world = jax.lax.cond(led & (mode == 1), memory.recall, lambda same, _: same, world, recalled)
         if self.prefill and self.geometry_shares[1]:  # what is never drawn is not compiled
             world, scans = memory.observe(world, scans, known * (mode == 1)), scans._replace(valid=frame >= known)
         if self.geometry_shares[2]:
-            given = memory.empty(voxels, self.frames), clip.scans._replace(range_m=evidence_m, valid=sources)
-            frozen_m = jax.lax.cond(mode == 2, memory.frozen_geometry, lambda *_: frozen_m, *given)
+
+            def frozen() -> RangeImages:
+                start = memory.empty(voxels, self.frames + lead_frames(self))
+                given = clip.scans._replace(range_m=evidence_m, valid=sources)
+                return memory.frozen_geometry(memory.freeze(start, lead) if lead else start, given)
+
+            frozen_m = jax.lax.cond(mode == 2, frozen, lambda: frozen_m)
 
         mapped, captioned, has_ego = jax.random.uniform(jax.random.fold_in(key, 4), (3,))
         clip = clip._replace(map=clip.map._replace(valid=clip.map.valid & (mapped >= self.unmapped_share)))
@@ -166,8 +199,9 @@ class ConditionedClips(Episodes):
         key, noise_key = jax.random.split(key)
         e = self.episode(config, clip, key, batch_key)
         range_m, geometry_m, roll = e.scans.range_m, e.frozen_m, with_static_memory(config).memory.rolling_geometry
-        if self.geometry_shares[1] and self.frames > 1:
-            geometry_m = jax.lax.cond(e.rolling, roll, lambda *_: e.frozen_m, e.world, e.scans)
+        if self.geometry_shares[1] and (self.frames > 1 or clip.lead):
+            made = e.scans._replace(range_m=self.roughened(range_m, jax.random.fold_in(key, 7)))
+            geometry_m = jax.lax.cond(e.rolling, roll, lambda *_: e.frozen_m, e.world, made)
         in_layout = e.use_layout & (e.layout_m > 0) & (jnp.abs(e.layout_m - range_m) < _LAYOUT_SLACK_M)
         if self.shaped_share:
             boxes_m = _layout(config, clip._replace(map=clip.map._replace(valid=jnp.zeros_like(clip.map.valid))))

@@ -14,6 +14,7 @@ from lidarverse_jax.models.initial import network_shapes
 from lidarverse_jax.objectives.objective import Objective
 from lidarverse_jax.training import batches, starting
 from lidarverse_jax.training.recipes import Recipe, Stage
+from lidarverse_jax.training.sources import lead_frames
 from lidarverse_jax.training.step import Learner, TrainState
 from lidarverse_jax.weights import package, settings
 
@@ -32,6 +33,10 @@ class Plan:
     @property
     def turns(self) -> tuple[int, ...]:
         return self.stage.sensor_turns or tuple(range(1 + len(self.others)))
+
+    @property
+    def window_frames(self) -> int:
+        return self.examples.frames + lead_frames(self.examples)
 
     def learner(self, layout: sharding.Layout, devices: Sequence[Any] | None = None) -> Learner:
         mesh = sharding.make_mesh(layout, self.stage.batch, devices)

@@ -15,6 +15,7 @@ from lidarverse_jax.training.recipes import Recipe
 from lidarverse_jax.weights import settings
 
 FORMAT_VERSION = 1
+OWN_SET = "training_set"  # the folder of a run that was given drives
 _HARMLESS = re.compile(r"stages\.[^.]+\.(accumulate|saved)|model\.(dit\.saved|tokenizer\.remat)")
 _TUNABLE = re.compile(r"seed|.*optimizer\.(learning_rate|warmup_steps|decay_share|betas|eps|weight_decay)")
 
@@ -35,8 +36,17 @@ def has_started(root: epath.Path, stage: str) -> bool:
     )
 
 
+def require_own(root: epath.Path) -> None:
+    found = {path.name for path in root.iterdir()} if root.exists() else set()
+    if "recipe.json" not in found and found - {"recipe.partial", OWN_SET}:
+        raise InputError(
+            f"{root} holds other files; expected an empty folder or a training run. Choose another folder."
+        )
+
+
 def claim(root: epath.Path, recipe: Recipe, plans: list[Plan], fingerprints: dict[str, Any], *, retune: bool) -> None:
     """Start a run in an empty folder, or check that the run there is this one. Inputs count by content, not by path."""
+    require_own(root)
     path, values = root / "recipe.json", settings.to_json(recipe)
     record = {"format_version": FORMAT_VERSION, "recipe": values, "fingerprints": fingerprints}
     for plan in plans:  # with their defaults, so that spelling one out is no change
@@ -57,10 +67,6 @@ def claim(root: epath.Path, recipe: Recipe, plans: list[Plan], fingerprints: dic
                 raise InputError(
                     f"{root} was trained with {key}={old.get(key)}, not {new.get(key)}. Choose another folder{way}."
                 )
-    elif root.exists() and any(path.name != "recipe.partial" for path in root.iterdir()):
-        raise InputError(
-            f"{root} holds other files; expected an empty folder or a training run. Choose another folder."
-        )
     hosts.wait_for_all("recipe checked")
     text = json.dumps(record, indent=1)
     if hosts.is_first() and not (path.exists() and path.read_text() == text):

@@ -26,7 +26,7 @@ from lidarverse_jax.training.checkpoints import Checkpoints
 from lidarverse_jax.training.journal import Journal
 from lidarverse_jax.training.plans import Plan, plans_of
 from lidarverse_jax.training.recipes import Recipe
-from lidarverse_jax.training.sources import RecordedClips
+from lidarverse_jax.training.sources import RecordedClips, lead_frames
 from lidarverse_jax.training.step import Learner, TrainState, as_batch
 from lidarverse_jax.training.stored import StoredExamples
 from lidarverse_jax.training.validation import validation
@@ -101,14 +101,11 @@ def _run_stage(
     makers = {number: grid.maker(learner) for number, grid in grids.items()}
 
     def examples(split: str, number: int) -> batches.Batches:
-        windows = ((one.windows(split, plan.examples.frames), weight) for one, weight in data if split in one.splits)
-        clips, own = (
-            [(RecordedClips(grids[number].config, x, captions), w) for x, w in windows],
-            key(split + "+" * number),
-        )
-        return batches.made(
-            makers[number], tokenizer, batches.read(clips, mesh, stage.batch, own) if data else None, own
-        )
+        windows = ((one.windows(split, plan.window_frames), weight) for one, weight in data if split in one.splits)
+        clips = [(RecordedClips(grids[number].config, x, captions, lead_frames(plan.examples)), w) for x, w in windows]
+        own = key(split + "+" * number)
+        recorded = batches.read(clips, mesh, stage.batch, own) if clips and stage.streets.share < 1 else None
+        return batches.made(makers[number], tokenizer, recorded, own, stage.streets.share)
 
     def source(number: int) -> tuple[batches.Batches, float | None]:
         """A sensor's batches, and the FLOPs of a step on one."""
@@ -125,7 +122,7 @@ def _run_stage(
     sources, lead = {number: source(number) for number in grids}, min(grids)
     counts = [sources[number][1] or 0 for number in plan.turns]
     validate, checker = None, learner._replace(objective=grids[lead].objective)
-    has_held_out = not data or any("validation" in one.splits for one, _ in data)
+    has_held_out = not data or stage.streets.share or any("validation" in one.splits for one, _ in data)
     if recipe.validation_batches and plan.objective.validate and has_held_out:
         held_out = examples("validation", lead)
         validate = validation(checker, grids[lead].config.sensor, held_out, recipe.validation_batches, key("noise"))
@@ -163,7 +160,7 @@ def train(
     for plan in plans:  # a mistake in the last stage is found now, and not days later
         plan.learner(recipe.mesh)
         for own, split in ((one, split) for one, _ in data for split in one.splits):
-            for sensor in own.windows(split, plan.examples.frames).sensors:
+            for sensor in own.windows(split, plan.window_frames).sensors:
                 for grid in plan, *plan.others:
                     require_overlap(sensor, grid.config.sensor)
     captions = _captions(recipe, data)

@@ -3,18 +3,20 @@
 import dataclasses
 import functools
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
+from lidarverse_data.errors import InputError
 from lidarverse_data.training_set import Windows
 from lidarverse_jax.language.captions import embedded
 from lidarverse_jax.language.motion import motion_prompt
 from lidarverse_jax.memory.spatial import Scans
 from lidarverse_jax.models.config import ModelConfig
+from lidarverse_jax.models.visibility import BLOCK_FRAMES
 from lidarverse_jax.rendering.layout import Segments
 from lidarverse_jax.rendering.resample import resample
 from lidarverse_jax.rendering.shading import shaded, to_shade
@@ -33,14 +35,41 @@ class Clip(NamedTuple):
     map: Segments
     text: Float[Array, "tokens text_width"] | None = None
     murky: Bool[Array, ""] | None = None  # its caption names rain or fog
+    lead: Scans | None = None  # a block of scans from before these, if the examples ask for it
 
 
 @dataclasses.dataclass(frozen=True)
 class Streets:
     """The shares of procedural clips that are out of the ordinary."""
 
+    share: float = 0.0  # the batches that are procedural although the recipe has data
+    natural_share: float = 0.0  # see `road.Nature`
     weather_share: float = 0.0  # rain or fog
     swerve_share: float = 0.0  # the ego vehicle steers out of its lane
+    amid_share: float = 0.0  # the lead's scans lie before and after the clip, as the sources of a resimulation do
+
+    def __post_init__(self) -> None:
+        if not all(0 <= share <= 1 for share in dataclasses.astuple(self)):
+            raise InputError(f"Got {self}; expected shares from 0 to 1.")
+
+
+def lead_frames(examples: Any) -> int:
+    return BLOCK_FRAMES if getattr(examples, "lead_share", 0) else 0
+
+
+def _led(clip: Clip, lead: int) -> Clip:
+    before, scans = (
+        jax.tree.map(lambda x, part=part: x[part], clip.scans) for part in (slice(lead), slice(lead, None))
+    )
+    return clip._replace(scans=scans, lead=before) if lead else clip
+
+
+def frame_numbers(frames: int, lead: int, amid_share: float, key: Array) -> Array:
+    """A street's lead is spread over up to 2 s, and ends as many frames before the clip as a block is long, at most."""
+    newest, spacing, amid, ahead = jax.random.uniform(key, (4,))
+    gaps = (1 + 4 * spacing) * jnp.arange(lead)[::-1]
+    before = -1 - jnp.floor(BLOCK_FRAMES * newest) - gaps + (amid < amid_share) * ahead * (gaps.max(initial=0) + frames)
+    return jnp.concatenate([jnp.round(before).astype(jnp.int32), jnp.arange(frames)])
 
 
 def _text(config: ModelConfig, caption: str, poses: np.ndarray, random: np.random.Generator) -> np.ndarray:
@@ -53,22 +82,24 @@ def _street_text(config: ModelConfig, facts: Array, poses: Array, seed: Array) -
     return _text(config, weather.caption(np.asarray(facts), random), np.asarray(poses), random)
 
 
-def street_clip(config: ModelConfig, frames: int, key: Array, mix: Streets = Streets()) -> Clip:
+def street_clip(config: ModelConfig, frames: int, key: Array, mix: Streets = Streets(), lead: int = 0) -> Clip:
     street = road.new_street(key)
-    murky, foggy, strength, swerves, sharpness = road.draws(street, 10, jnp.int32(0), 5)
+    murky, foggy, strength, swerves, sharpness, natural = road.draws(street, 10, jnp.int32(0), 6)
+    street = jax.lax.cond(natural < mix.natural_share, road.natural, lambda plain: plain, street)
     street = weather.in_weather(street, (murky < mix.weather_share) * (1 + (foggy < 0.4)), 0.5 + strength / 2)
     sharpest_per_m = jnp.minimum(_SWERVE_M_PER_S2 / street.ego_speed_mps**2, _SHARPEST_PER_M)
     street = street._replace(
         swerve_per_m=(swerves < mix.swerve_share) * (2 * sharpness - 1) * sharpest_per_m,
         swerve_at_s=jnp.float32(frames / 2 / config.sensor.rate_hz),
     )
-    clip = scanner.clip(street, config.sensor, jnp.arange(frames))
+    made = scanner.clip(street, config.sensor, frame_numbers(frames, lead, mix.amid_share, jax.random.fold_in(key, 3)))
+    clip = _led(Clip(made.scans, made.map), lead)
     if not (config.text and config.dit):
-        return Clip(clip.scans, clip.map)
+        return clip
     like = jax.ShapeDtypeStruct((config.text.tokens, config.dit.text_width), jnp.float32)
     given = weather.facts(street), clip.scans.sweeps.world_from_start, jax.random.bits(jax.random.fold_in(key, 2))
     text = jax.pure_callback(functools.partial(_street_text, config), like, *given, vmap_method="sequential")
-    return Clip(clip.scans, clip.map, text, murky < mix.weather_share)
+    return clip._replace(text=text, murky=murky < mix.weather_share)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,6 +109,7 @@ class RecordedClips:
     config: ModelConfig
     windows: Windows
     captions: Mapping[str, str] = dataclasses.field(default_factory=dict)  # by drive
+    lead: int = 0  # of a window's frames
 
     def __len__(self) -> int:
         return len(self.windows)
@@ -96,8 +128,9 @@ class RecordedClips:
         boxes = planner.boxes(frames, origin_m)
         boxes = boxes._replace(moving=np.isin(boxes.track, boxes.track[boxes.moving]))  # type: ignore[arg-type]
         scans = Scans._make((range_m, stack_sweeps(frames, origin_m), boxes, np.ones(len(frames), bool)))
-        clip = Clip(scans, planner.segments(window.map, frames, origin_m))
+        clip = _led(Clip(scans, planner.segments(window.map, frames, origin_m)), self.lead)
         if not self.config.text:
             return clip
-        given = self.captions.get(window.drive, ""), window.sweeps.world_from_start, np.random.default_rng(index)
+        poses = window.sweeps.world_from_start[self.lead :]
+        given = self.captions.get(window.drive, ""), poses, np.random.default_rng(index)
         return clip._replace(text=_text(self.config, *given), murky=np.False_)  # type: ignore[arg-type]

@@ -11,7 +11,7 @@ import optax
 from jax.sharding import Mesh
 
 from lidarverse_data.errors import InputError
-from lidarverse_jax import sharding
+from lidarverse_jax import compiling, sharding
 from lidarverse_jax.models.initial import Networks
 from lidarverse_jax.objectives.objective import Logs, Objective, Update
 from lidarverse_jax.objectives.optimizers import OptimizerConfig, average_in, build_optimizer
@@ -108,7 +108,7 @@ class Learner(NamedTuple):
 
     def jitted_step(self, shapes: TrainState) -> jax.stages.Wrapped:
         where = sharding.by_weight(self.mesh, shapes), sharding.replicated(self.mesh)
-        return jax.jit(self.step, donate_argnums=0, out_shardings=where)
+        return compiling.jit(self.step, donate_argnums=0, out_shardings=where)
 
     def start(self, networks: Networks) -> TrainState:
         """The first state, made straight into its shards."""

@@ -5,12 +5,13 @@ import pytest
 import lidarverse_jax as lv
 from helpers import scan_bytes
 from lidarverse_data.geometry import inside_box, lift
-from lidarverse_data.poses import invert
+from lidarverse_data.poses import invert, transform
 from lidarverse_jax.streets import road, scanner
 from lidarverse_jax.streets.scanner import Surface
 
 SENSOR = lv.load_sensor("mini32")
-scan = jax.jit(lambda seed, frame: scanner.scan(road.new_street(jax.random.key(seed)), SENSOR, frame))
+scan = jax.jit(scanner.scan, static_argnums=1)
+natural_street = jax.jit(lambda seed: road.natural(road.new_street(jax.random.key(seed))))
 
 
 def test_a_frame_depends_only_on_its_seed_and_number(street):
@@ -22,9 +23,11 @@ def test_a_frame_depends_only_on_its_seed_and_number(street):
 def test_poses_and_boxes_match_the_scans(frame):
     seen = set()
     for seed in range(8):
-        scans, surface = jax.device_get(scan(seed, frame))
+        scans, surface = jax.device_get(scan(street := natural_street(seed), SENSOR, frame))
         world_m, hit, boxes = lift(SENSOR, scans.sweeps, scans.range_m), scans.range_m > 0, scans.boxes
-        assert np.abs(world_m[hit & (surface == Surface.GROUND)][:, 2]).max() < 0.04
+        above_m = world_m[..., 2] - jax.jit(road.ground_m)(street, world_m[..., 0], world_m[..., 1])
+        assert np.abs(above_m[hit & (surface == Surface.GROUND)]).max() < 0.04
+        assert np.quantile(above_m[hit], 0.001) > -0.04
         on_objects_m = world_m[hit & (surface >= Surface.VEHICLE)][:, None]
         held = inside_box(on_objects_m, boxes.world_from_box[boxes.valid], boxes.size_m[boxes.valid]).any(axis=1)
         assert (~held).sum() <= 2
@@ -34,6 +37,17 @@ def test_poses_and_boxes_match_the_scans(frame):
         assert 0.6 < hit.mean() < 1
         seen |= set(surface[hit].tolist())
     assert seen == set(Surface)
+
+
+def test_vehicles_stand_on_the_hills_and_lean_with_them():
+    street = natural_street(1)
+    street = street._replace(nature=street.nature._replace(grade=np.float32(0.07)))
+    boxes = jax.device_get(scan(street, SENSOR, 0)[0].boxes)
+    vehicles = jax.tree.map(lambda x: x[boxes.valid & (boxes.size_m[:, 0] > 3)], boxes)
+    wheels = np.float32([[x, y, -0.5] for x in (-0.4, 0.4) for y in (-0.4, 0.4)])
+    x, y, z = transform(vehicles.world_from_box[:, None], wheels * vehicles.size_m[:, None]).T
+    assert np.ptp(z) > 3
+    assert np.abs(z - road.ground_m(street, x, y)).max() < 0.05
 
 
 def test_tracks_last_and_only_moving_ones_move(street):

@@ -53,7 +53,7 @@ def plain_call(config, variables, x, sigma, conditions, positions, past):
         tokens, kv = block.apply({"params": params}, tokens, context)
         present.append(kv)
     modulation = apply(timing, method=lambda network, timing: network.head_modulation(timing))
-    return apply(tokens, modulation, x.shape[2], method="to_latents"), present
+    return apply(tokens, modulation, x, conditions, method="to_latents"), present
 
 
 def plain_forecast(model, observed_m, frames):

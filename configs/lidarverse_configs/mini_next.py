@@ -1,0 +1,145 @@
+"""The first stages of a finer `mini`. Give it PandaSet, or it trains on procedural streets alone."""
+
+from typing import Any
+
+from ml_collections import ConfigDict
+
+_SINK_GAP = 200  # frames
+_EXAMPLES, _OBJECTIVES = "lidarverse_jax.training.examples", "lidarverse_jax.objectives"
+
+
+def _muon(learning_rate: float, decay_share: float) -> dict[str, Any]:
+    return {
+        "kind": "muon",
+        "learning_rate": learning_rate,
+        "warmup_steps": 40,
+        "decay_share": decay_share,
+        "weight_decay": 0.01,
+    }
+
+
+def _streets(share: float, **changes: float) -> dict[str, float]:
+    return {"share": share, "natural_share": 0.9, "swerve_share": 0.4, "amid_share": 0.15} | changes
+
+
+def _clips(frames: int, **changes: Any) -> dict[str, Any]:
+    settings = {
+        "frames": frames,
+        "known_frames": (1,),
+        "known_share": 0.5,
+        "layout_share": (0.7, 0.3),
+        "geometry_shares": (0.03, 0.77, 0.2),
+        "source_share": 0.25,
+        "lead_share": 0.7,
+        "rough_share": 0.5,
+        "per_clip": True,
+        "prefill": True,
+        "pixels": True,
+        "unboxed_share": 0.3,
+        "restricted_share": 0.3,
+        "unshaded_share": 0.1,
+        "unmapped_share": 0.25,
+        "shaped_share": 0.15,
+        "text_dropout": 0.5,
+    }
+    return {"name": f"{_EXAMPLES}:ConditionedClips", "settings": settings | changes}
+
+
+def _flow(name: str, **changes: Any) -> dict[str, Any]:
+    settings = {
+        "error_in": "clean",
+        "pure_noise_share": 0.25,
+        "pixel_weight": 30.0,
+        "layout_weight": 5.0,
+        "slope_weight": 1.0,
+        "error_scale": 0.04,
+        "intensity_weight": 0.2,
+    }
+    return {"name": f"{_OBJECTIVES}.{name}", "settings": settings | changes}
+
+
+def get_config() -> ConfigDict:
+    model = {
+        "sensor": "mini64",
+        "more_sensors": ("mini32", "mini128"),
+        "tokenizer": {
+            "width": 64,
+            "patch": 4,
+            "spatial_depths": (2,),
+            "temporal_depths": (0,),
+            "heads": (0,),
+            "latent_channels": 16,
+            "log_variance_bias": -10.0,
+            "intensity": True,
+            "centred": True,
+            "remat": False,
+        },
+        "dit": {
+            "width": 192,
+            "depth": 6,
+            "heads": 4,
+            "patch": (2, 4),
+            "attention_groups": 8,
+            "directions": True,
+            "detail_width": 48,
+            "modulation_rank": 32,
+            "latent_channels": 16,
+            "text_width": 0,
+            "rope_grid": (8, 32),
+            "time_scale": 0.01,
+            "predicts": "clean",
+            "dtype": "float32",
+            "saved": "everything",
+        },
+        "conventions": {"sink_distance": _SINK_GAP, "actor_layer": True},
+        # The newest scan is drawn whole, so the very first block after it follows the commanded motion.
+        "cache": {"voxel_m": 0.25, "misses_to_remove": 1, "include_latest": True},
+    }
+    stages = {
+        "tokenizer": {
+            "objective": {
+                "name": f"{_OBJECTIVES}.reconstruction:Reconstruction",
+                "settings": {
+                    "point_weight": 0.1,
+                    "mask_weight": 0.1,
+                    "intensity_weight": 0.1,
+                    "repeat_first": False,
+                    "latent_noise": 0.08,
+                },
+            },
+            "examples": {
+                "name": f"{_EXAMPLES}:RangeClips",
+                "settings": {"frames": 1, "layout_share": 0.12, "restricted_share": 0.25, "unshaded_share": 0.1},
+            },
+            "sensor_turns": (0, 1),
+            "streets": _streets(0.88, weather_share=0.15),
+            "reuse": {"pool_batches": 1000, "passes": 8},
+            "steps": 24_000,
+            "batch": 2,
+            "optimizer": _muon(4e-3, 0.8),
+        },
+        # Single scans come first: for the same work they show far more streets than clips do.
+        "stills": {
+            "objective": _flow("flow:Flow", sampler={"steps": 4, "visibility": "bidirectional", "frames": 2}),
+            "examples": _clips(1, known_share=0.0, geometry_shares=(0.27, 0.58, 0.15), lead_share=1.0),
+            "sensor_turns": (0, 0, 1),
+            "streets": _streets(0.98),
+            "reuse": {"pool_batches": 250, "passes": 6},
+            "steps": 15_000,
+            "batch": 16,
+            "accumulate": 0,
+            "optimizer": _muon(3e-3, 0.3),
+        },
+    }
+    return ConfigDict(
+        {
+            "model": model,
+            "stages": stages,
+            "order": tuple(stages),
+            "checkpoint_every": 500,
+            "log_every": 100,
+            "validate_every": 2000,
+            "validation_batches": 4,
+            "cpu_devices": 2,
+        }
+    )

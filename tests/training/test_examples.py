@@ -1,0 +1,65 @@
+"""What an example is told of the scans before it, and where batches come from."""
+
+import dataclasses
+import itertools
+
+import jax
+import numpy as np
+import pytest
+from toy import CONFIG, room
+
+from lidarverse_jax.rendering.shading import shade_of, shaded
+from lidarverse_jax.training import batches
+from lidarverse_jax.training.examples import Episodes
+from lidarverse_jax.training.sources import frame_numbers
+
+KEYS = jax.random.split(jax.random.key(0), 16)
+
+
+def test_a_lead_is_the_geometry_of_a_lone_frame_and_the_frame_itself_never_is():
+    config = dataclasses.replace(CONFIG, cache=dataclasses.replace(CONFIG.cache, min_observations=2))
+    clip, lead = jax.device_put((room(1), room(4).scans))
+    clip = clip._replace(
+        scans=clip.scans._replace(range_m=0 * clip.scans.range_m + 8),
+        lead=lead._replace(range_m=0 * lead.range_m + 20),
+    )
+    examples = Episodes(
+        1, known_share=0, geometry_shares=(0, 0.5, 0.5), source_share=0.5, lead_share=1.0, per_clip=True
+    )
+
+    @jax.jit
+    def geometry(key):
+        made = examples.episode(config, clip, key, key)
+        rolled_m = config.memory.rolling_geometry(made.world, made.scans)
+        return made.rolling, jax.numpy.where(made.rolling, rolled_m, made.frozen_m)
+
+    rolling, images_m = map(np.array, zip(*map(geometry, KEYS), strict=True))
+    assert 0 < rolling.mean() < 1
+    assert ((images_m > 0).mean(axis=(1, 2, 3)) > 0.9).all()
+    assert np.abs(images_m[images_m > 0] - 20).max() < 1
+
+
+def test_a_streets_lead_ends_within_a_block_of_its_clip_or_lies_around_it():
+    before, amid = (jax.vmap(lambda key, s=share: frame_numbers(5, 4, s, key))(KEYS) for share in (0, 1))
+    assert (np.diff(before) > 0).all()
+    assert set(before[:, 3].tolist()) == {-1, -2, -3, -4}
+    assert before.min() >= -20
+    assert (amid[:, 4:] == np.arange(5)).all()
+    assert ((amid[:, 0] < 0) & (amid[:, 3] > 0)).any()
+
+
+def test_rough_scans_keep_their_gaps_and_intensity():
+    range_m = shaded(np.float32(np.random.default_rng(0).choice([0, 10], (2, 12, 40))), 77)
+    rough_m = np.array(jax.jit(jax.vmap(Episodes(rough_share=0.5).roughened, (None, 0)))(range_m, KEYS))
+    assert (shade_of(rough_m) == 77 * (range_m > 0)).all()
+    error_m = np.abs(rough_m - range_m).max(axis=(1, 2, 3))
+    assert 0.2 < np.mean(error_m == 0) < 0.8
+    assert 0.1 < error_m.max() < 0.8
+
+
+@pytest.mark.parametrize("share", [0, 0.3, 0.9])
+def test_streets_take_their_share_of_the_batches_and_resume_anywhere(share):
+    made = batches.made(lambda tokenizer, clips, key, number: clips, None, itertools.count, None, share)
+    whole = list(itertools.islice(made(0), 100))
+    assert [clips for clips in whole if clips is not None] == list(range(round(100 * (1 - share))))
+    assert all(list(itertools.islice(made(first), 5)) == whole[first : first + 5] for first in range(95))
