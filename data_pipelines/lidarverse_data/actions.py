@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import math
+from typing import Any
 
 import numpy as np
 from jaxtyping import Float
@@ -13,6 +14,13 @@ from lidarverse_data.poses import Pose, from_euler, invert
 from lidarverse_data.trajectory import Poses
 
 MAX_SPEED_MPS, MAX_STEERING_RAD = 70.0, 1.0
+WHEELBASE_M, SENSOR_AHEAD_M = 2.8, 1.0
+
+
+def arc(way_m: Any, steering_rad: Any, wheelbase_m: float) -> tuple[Any, Any]:
+    """Where the rear axle ends, as x + iy from its start, and how far it has turned."""
+    turn_rad = way_m * np.tan(steering_rad) / wheelbase_m
+    return way_m * np.sinc(turn_rad / (2 * np.pi)) * np.exp(0.5j * turn_rad), turn_rad
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -21,8 +29,8 @@ class Actions:
 
     speed_mps: ArrayLike  # of the rear axle; below 0 it reverses
     steering_rad: ArrayLike = 0.0  # of the front wheels, to the left
-    wheelbase_m: float = 2.8
-    sensor_ahead_m: float = 1.0  # of the rear axle
+    wheelbase_m: float = WHEELBASE_M
+    sensor_ahead_m: float = SENSOR_AHEAD_M  # of the rear axle
 
     def __post_init__(self) -> None:
         if not (0 < self.wheelbase_m < math.inf and math.isfinite(self.sensor_ahead_m)):
@@ -57,9 +65,8 @@ class Actions:
     def poses(self, start: Pose, period_s: float, sensor_from_vehicle: Pose) -> Poses:
         """The sensor's pose after each action. Only the turn of `sensor_from_vehicle` counts: x ahead, and z up."""
         speed_mps, steering_rad = self.table.T
-        turn_rad = (arc_m := speed_mps * period_s) * np.tan(steering_rad) / self.wheelbase_m
-        chord_m = arc_m * np.sinc(turn_rad / (2 * np.pi))
-        steps = from_euler((chord_m * [np.cos(turn_rad / 2), np.sin(turn_rad / 2), 0 * arc_m]).T, turn_rad)
+        chord_m, turn_rad = arc(speed_mps * period_s, steering_rad, self.wheelbase_m)
+        steps = from_euler(np.c_[chord_m.real, chord_m.imag, 0 * turn_rad], turn_rad)
         sensor_from_axle = sensor_from_vehicle.copy()
         sensor_from_axle[:3, 3] = -self.sensor_ahead_m * sensor_from_vehicle[:3, 0]
         axles = np.array(list(itertools.accumulate(steps, np.matmul)))

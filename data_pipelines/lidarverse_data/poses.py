@@ -8,6 +8,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
 
+import numpy as np
 from jaxtyping import Float
 
 Array: TypeAlias = Any  # of NumPy or JAX
@@ -19,7 +20,7 @@ Components: TypeAlias = tuple[Array, Array, Array]  # x, y and z apart, which is
 def namespace(*arrays: Array) -> Any:
     """`jax.numpy` if any of the arrays is JAX's, else NumPy."""
     spaces = [array.__array_namespace__() for array in arrays if hasattr(array, "__array_namespace__")]
-    return next((xp for xp in spaces if xp.__name__ != "numpy"), spaces[0])
+    return next((xp for xp in spaces if xp.__name__ != "numpy"), np)
 
 
 def components(vector: Vector | Components) -> Components:

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -43,19 +43,32 @@ def usual_shape(label: str) -> Float[np.ndarray, "slices 2"]:
     return np.stack([own.height, own.width], axis=1)
 
 
+def footprints(world_from_box: Float[Any, "m 4 4"], size_m: Float[Any, "m 3"]) -> tuple[Any, ...]:
+    """As `rectangles_meet` takes them."""
+    centre_m, forward = (world_from_box[:, 0, i] + 1j * world_from_box[:, 1, i] for i in (3, 0))
+    return centre_m, namespace(forward).angle(forward), size_m[:, 0], size_m[:, 1]
+
+
+def rectangles_meet(first: Sequence[Any], second: Sequence[Any]) -> Bool[Any, "*b"]:
+    """Whether no side of either separates them. Each is a centre as x + iy, a yaw, a length and a width."""
+    xp, turn_rad = namespace(*first[:2], *second[:2]), second[1] - first[1]
+    cos, sin = abs(xp.cos(turn_rad)), abs(xp.sin(turn_rad))
+
+    def within(own: Sequence[Any], other: Sequence[Any]) -> Any:
+        offset_m = (other[0] - own[0]) * xp.exp(-1j * own[1])
+        along = 2 * abs(offset_m.real) < own[2] + cos * other[2] + sin * other[3]
+        return along & (2 * abs(offset_m.imag) < own[3] + sin * other[2] + cos * other[3])
+
+    return within(first, second) & within(second, first)
+
+
 def overlapping(
     centre_m: Float[Any, "*b m 2"], yaw_rad: Float[Any, "*b m"], size_m: Float[Any, "*#b m 2"]
 ) -> Bool[Any, "*b m m"]:
-    """Which rectangles on the ground overlap which others: no side of either separates them."""
-    xp = namespace(centre_m, yaw_rad)
-    offset_m = (
-        (centre_m[..., None, :, :] - centre_m[..., None, :]) @ xp.asarray([1, 1j]) * xp.exp(-1j * yaw_rad)[..., None]
-    )
-    turn_rad = yaw_rad[..., None, :] - yaw_rad[..., None]
-    cos, sin, length_m, width_m = abs(xp.cos(turn_rad)), abs(xp.sin(turn_rad)), size_m[..., 0], size_m[..., 1]
-    along = 2 * abs(offset_m.real) < length_m[..., None] + cos * length_m[..., None, :] + sin * width_m[..., None, :]
-    across = 2 * abs(offset_m.imag) < width_m[..., None] + sin * length_m[..., None, :] + cos * width_m[..., None, :]
-    return along & across & xp.swapaxes(along & across, -1, -2) & ~xp.eye(yaw_rad.shape[-1], dtype=bool)
+    """Which rectangles on the ground overlap which others."""
+    parts = centre_m[..., 0] + 1j * centre_m[..., 1], yaw_rad, size_m[..., 0], size_m[..., 1]
+    met = rectangles_meet([x[..., None] for x in parts], [x[..., None, :] for x in parts])
+    return met & ~np.eye(yaw_rad.shape[-1], dtype=bool)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

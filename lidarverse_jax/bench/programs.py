@@ -30,7 +30,7 @@ def step_arguments(simulator: Simulator) -> tuple[Any, Any, Any]:
     def start(weights: step.Weights) -> step.State:
         return step.initial_state(config, weights, jax.random.key(0), config.memory.empty(simulator.cache_voxels, 1))
 
-    return weights, jax.eval_shape(start, weights), jax.eval_shape(lambda x: x, simulator.planner.idle())
+    return weights, jax.eval_shape(start, weights), jax.eval_shape(lambda x: x, simulator.scheduler.idle())
 
 
 def shapes_only(config: ModelConfig, precision: Precision, device: Any) -> Simulator:

@@ -42,7 +42,7 @@ def _stage_ms(simulator: Simulator, state: SimulatorState, controls: list[Contro
 
     for each in controls:
         start = time.perf_counter()
-        course, block = next(simulator.planner.blocks(course, each))
+        course, block = next(simulator.scheduler.blocks(course, each))
         placed, made = jax.block_until_ready(jax.device_put(block)), None
         planning_s = time.perf_counter() - start
         for name, stage in stages.items():
@@ -99,7 +99,7 @@ def bench_rollout(model: Model, *, blocks: int, streams: int = 1, stages: bool =
     peak_gb, state = measure.peak_gb(), batch[0] if batch else state
     voxels, (_, ahead) = (
         state.device.world.voxels,
-        next(simulator.planner.blocks(state.course, controls[filling + blocks])),
+        next(simulator.scheduler.blocks(state.course, controls[filling + blocks])),
     )
     in_reach = chunks_in_reach(move_origin(voxels, ahead.origin_m), config.cache, ahead.sweeps.world_from_start)
     row: measure.Figures = measure.block_figures(seconds, BLOCK_FRAMES * streams) | {

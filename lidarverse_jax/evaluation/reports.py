@@ -33,7 +33,10 @@ def heading(report: Report) -> str:
     )
     what = f"{protocol['name']}{settings}, by {report['model']['name']}: " if protocol else ""
     seen = f" The model was trained on {', '.join(report['trained_on'])}." if report.get("trained_on") else ""
-    extent = f"{report['scans']} scans in {report['windows']} windows of {', '.join(report['sensors'])}"
+    extent = (
+        report.get("extent")
+        or f"{report['scans']} scans in {report['windows']} windows of {', '.join(report['sensors'])}"
+    )
     return f"{what}{report['split']}; {extent}.{seen}"
 
 
@@ -75,7 +78,6 @@ def as_plot(report: Report) -> bytes:
 
 def write_report(report: Report, out: epath.PathLike) -> None:
     epath.Path(out).mkdir(parents=True, exist_ok=True)
-    for name, data in zip(
-        FILES, (as_json(report, 1).encode(), as_markdown(report).encode(), as_plot(report)), strict=True
-    ):
-        write_whole(epath.Path(out) / name, data)
+    makers = (lambda own: as_json(own, 1).encode(), lambda own: as_markdown(own).encode(), as_plot)
+    for name, make in zip(FILES if "curves" in report else FILES[:2], makers, strict=False):
+        write_whole(epath.Path(out) / name, make(report))

@@ -46,7 +46,7 @@ def _column(windows: Sequence[Tally], name: str) -> np.ndarray | None:
     )
 
 
-def _mean(values: np.ndarray) -> tuple[float, list[float] | None]:
+def mean_with_interval(values: np.ndarray) -> tuple[float, list[float] | None]:
     """Scans count equally. The interval is Student's, at 95%, over the windows' means."""
     means = np.nanmean(values, axis=1)
     mean, means = float(np.nanmean(values)), means[~np.isnan(means)]
@@ -81,8 +81,10 @@ def _row(
     found, columns = {}, {figure: _column(windows, f"{row}/{figure}") for figure in (*VARIANTS, "supported", "boxes")}
     for figure, values in columns.items():
         if values is not None and figure in VARIANTS:
-            found[figure] = (int(values.sum()), None) if figure == "empty_scans" else _mean(values)
-            found |= {f"{figure}@{cut}": _mean(values[:, own]) for cut, own in cuts.items() if figure in _CUT}
+            found[figure] = (int(values.sum()), None) if figure == "empty_scans" else mean_with_interval(values)
+            found |= {
+                f"{figure}@{cut}": mean_with_interval(values[:, own]) for cut, own in cuts.items() if figure in _CUT
+            }
     if row == "real":
         return found
     if columns["boxes"] is not None and np.nansum(columns["boxes"]):

@@ -11,6 +11,7 @@ from lidarverse_data.poses import Sweep
 from lidarverse_data.sensor import Sensor
 from lidarverse_jax.memory.spatial import SpatialMemory
 from lidarverse_jax.memory.voxel_cache import CacheConfig
+from lidarverse_jax.models.action_dit import PlannerConfig
 from lidarverse_jax.models.dit import DiTConfig
 from lidarverse_jax.models.layout import LayoutConfig
 from lidarverse_jax.models.tokenizer import TokenizerConfig
@@ -111,6 +112,7 @@ class ModelConfig:
     more_sensors: tuple[Sensor, ...] = ()  # other grids that the same weights are trained on; they take the next rows
     text: TextConfig | None = None
     layout: LayoutConfig | None = None  # a network that makes layouts from scene graphs
+    planner: PlannerConfig | None = None  # an Action DiT, and its baseline that has the ego status alone
     encoder_frames: int = 9  # how many past frames a tokenizer stream keeps
     decoder_frames: int = 30
 

@@ -187,6 +187,7 @@ class DiT(nn.Module):
         positions: Int[Array, " t"],
         attend: Callable[..., tuple[Heads, Any]],
         *past: Any,
+        features: bool = False,
     ) -> tuple[Latents, Any]:
         """The prediction, and what else `attend(q, k, v, *past)` returns. That and `past` are stacked by layer."""
         c, timing = self.config, self.timing(sigma, conditions.sensor)
@@ -196,7 +197,7 @@ class DiT(nn.Module):
         in_axes = nn.broadcast, *[0] * len(past)
         stack = nn.scan(block, {"params": 0}, split_rngs={"params": True}, in_axes=in_axes, length=c.depth)
         context = Context(timing, angle_rad, conditions.text, c.groups(x.shape[2:]))
-        tokens, extra = stack(c.heads, c.mlp_ratio, c.modulation_rank, attend, name="blocks")(
+        tokens, extra = stack(c.heads, c.mlp_ratio, c.modulation_rank, attend, shows_tokens=features, name="blocks")(
             sharding.own_tokens(self.to_tokens(x, conditions), 2), context, *past
         )
         return self.to_latents(sharding.all_tokens(tokens, 2), self.head_modulation(timing), x, conditions), extra
@@ -208,13 +209,16 @@ class DiT(nn.Module):
         conditions: Conditions,
         positions: Int[Array, " t"] | None = None,
         visible: Visibility | None = None,
+        features: bool = False,
     ) -> Latents:
-        """The prediction for a whole clip, in which by default everything sees everything."""
+        """The prediction for a whole clip, in which by default everything sees everything; or each block's tokens."""
 
         def attend(q: Heads, k: Heads, v: Heads) -> tuple[Heads, None]:
             return attend_to_frames(bidirectional(x.shape[1]) if visible is None else visible, q, k, v), None
 
-        return self.through(x, sigma, conditions, jnp.arange(x.shape[1]) if positions is None else positions, attend)[0]
+        positions = jnp.arange(x.shape[1]) if positions is None else positions
+        prediction, tokens = self.through(x, sigma, conditions, positions, attend, features=features)
+        return tokens if features else prediction
 
 
 def clean_estimate(config: DiTConfig, x: Latents, sigma: Float[Array, "b t"], prediction: Latents) -> Latents:

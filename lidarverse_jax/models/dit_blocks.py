@@ -99,6 +99,7 @@ class Block(nn.Module):
     rank: int
     self_attention: Callable[..., tuple[Heads, Any]]  # (q, k, v, *past). What else it returns, the block returns
     fused: bool = False
+    shows_tokens: bool = False  # it returns its tokens instead, so that a scan stacks them
 
     @nn.compact
     def __call__(self, x: Tokens, context: Context, *past: Any) -> tuple[Tokens, Any]:
@@ -131,4 +132,5 @@ class Block(nn.Module):
             x += gate * attention(h, context.text.astype(x.dtype), over_text)[0]
         h, gate = modulate(x, "mlp_modulation")
         hidden = gelu(Linear(self.mlp_ratio * x.shape[-1], name="mlp_up")(h))
-        return x + gate * Linear(x.shape[-1], name="mlp_down")(hidden), extra
+        x += gate * Linear(x.shape[-1], name="mlp_down")(hidden)
+        return x, sharding.all_tokens(x, 2) if self.shows_tokens else extra

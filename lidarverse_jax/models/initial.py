@@ -4,6 +4,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from lidarverse_data.vehicle import PLAN_POSES
+from lidarverse_jax.models.action_dit import STATUS, ActionDiT
 from lidarverse_jax.models.codec import Variables
 from lidarverse_jax.models.config import ModelConfig
 from lidarverse_jax.models.dit import Conditions, DiT
@@ -15,7 +17,7 @@ Networks = dict[str, Variables]
 
 
 def initial_networks(config: ModelConfig, key: Array) -> Networks:
-    """The networks `tokenizer` and, if the configuration has them, `dit` and `layout`."""
+    """The networks `tokenizer` and, if the configuration has them, `dit`, `layout`, `planner` and `ego_status`."""
     tokenizer_key, dit_key = jax.random.split(key)
     networks = {
         "tokenizer": Tokenizer(config.tokenizer).init(tokenizer_key, jnp.zeros((1, 1, *config.sensor.shape, 3)))
@@ -30,6 +32,14 @@ def initial_networks(config: ModelConfig, key: Array) -> Networks:
         slots, edges = jnp.zeros((1, 1), jnp.int32), jnp.zeros((1, 1, 1, len(RELATIONS)), bool)
         given = jnp.zeros((1, 1, NUMBERS)), jnp.zeros(1), Graph(slots, slots, edges, slots == 0)
         networks["layout"] = LayoutFlow(config.layout).init(jax.random.fold_in(key, 2), *given)
+    if config.planner and config.dit:
+        told = jnp.zeros((1, 1, PLAN_POSES, 3)), jnp.zeros((1, 1)), jnp.zeros((1, STATUS))
+        network, features = (
+            ActionDiT(config.planner, config.dit.depth),
+            jnp.zeros((1, config.dit.depth, 1, config.dit.width)),
+        )
+        for name, seen in ("planner", features), ("ego_status", None):
+            networks[name] = network.init(jax.random.fold_in(key, 3), *told, seen)
     return networks
 
 

@@ -111,6 +111,34 @@ def _layer(
     return block.apply({"params": params}, x, context)  # type: ignore[return-value]
 
 
+def through(
+    config: DiTConfig,
+    weights: Weights,
+    memory: Memory | None,
+    x: Latents,
+    level: Int[Array, "b t"],
+    conditions: Conditions,
+    positions: Int[Array, " t"],
+    valid: Bool[Array, " t"],
+) -> tuple[list[Tokens], Memory | None]:
+    """Each layer's tokens, for frames at these noise levels, which see the memory and their own valid ones.
+
+    The memory that is returned holds the same frames, with the block's keys and values in its spare room.
+    """
+    apply: Callable[..., Any] = functools.partial(DiT(config).apply, {"params": weights.ends})
+    tokens, angle_rad = apply(x, conditions, method="to_tokens"), rotary_angles(config, positions, *x.shape[2:4])
+    held = jnp.int32(0) if memory is None else memory.ring.held
+    seen, ego, entries, each = jnp.maximum(held + valid.sum(), 1), apply(conditions, method="ego_modulation"), [], []
+    for number, layer in enumerate(weights.layers):
+        past = None if memory is None else memory.ring.entries[number]
+        modulations = {name: table[level] + ego for name, table in layer.modulations.items()}
+        context = Context(modulations, angle_rad, conditions.text, config.groups(x.shape[2:]))
+        tokens, present = _layer(config, layer.params, tokens, context, past, held, seen)
+        entries.append(present)
+        each.append(tokens)
+    return each, memory and memory._replace(ring=memory.ring._replace(entries=tuple(entries)))
+
+
 def call(
     config: DiTConfig,
     weights: Weights,
@@ -121,24 +149,11 @@ def call(
     positions: Int[Array, " t"],
     valid: Bool[Array, " t"],
 ) -> tuple[Latents, Memory | None]:
-    """The prediction for frames at these noise levels, which see the memory and their own valid ones.
-
-    The memory that is returned holds the same frames, with the block's keys and values in its spare room.
-    """
+    """The prediction, and the memory as `through` leaves it."""
     apply: Callable[..., Any] = functools.partial(DiT(config).apply, {"params": weights.ends})
-    tokens, angle_rad = apply(x, conditions, method="to_tokens"), rotary_angles(config, positions, *x.shape[2:4])
-    held = jnp.int32(0) if memory is None else memory.ring.held
-    seen, ego, entries = jnp.maximum(held + valid.sum(), 1), apply(conditions, method="ego_modulation"), []
-    for number, layer in enumerate(weights.layers):
-        past = None if memory is None else memory.ring.entries[number]
-        modulations = {name: table[level] + ego for name, table in layer.modulations.items()}
-        context = Context(modulations, angle_rad, conditions.text, config.groups(x.shape[2:]))
-        tokens, present = _layer(config, layer.params, tokens, context, past, held, seen)
-        entries.append(present)
-    prediction = apply(
-        tokens, weights.head_modulation[level] + ego[..., : 2 * config.width], x, conditions, method="to_latents"
-    )
-    return prediction, memory and memory._replace(ring=memory.ring._replace(entries=tuple(entries)))
+    tokens, memory = through(config, weights, memory, x, level, conditions, positions, valid)
+    modulation = weights.head_modulation[level] + apply(conditions, method="ego_modulation")[..., : 2 * config.width]
+    return apply(tokens[-1], modulation, x, conditions, method="to_latents"), memory
 
 
 def keep(memory: Memory, positions: Int[Array, " t"], valid: Bool[Array, " t"]) -> Memory:

@@ -130,7 +130,7 @@ class Course(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Planner:
+class Scheduler:
     config: ModelConfig
     max_boxes: int
     max_segments: int

@@ -22,6 +22,7 @@ from lidarverse_data.ground import on_ground
 from lidarverse_data.poses import Pose, Sweep
 from lidarverse_data.scan import Scan
 from lidarverse_data.sensor import Sensor, load_sensor
+from lidarverse_data.vehicle import Plan, Vehicle
 from lidarverse_jax import compiling
 from lidarverse_jax.memory.actors import Actors
 from lidarverse_jax.memory.hash_table import power_of_two
@@ -33,9 +34,9 @@ from lidarverse_jax.models.tokenizer import Stream
 from lidarverse_jax.models.visibility import BLOCK_FRAMES
 from lidarverse_jax.rendering.points import RangeImages
 from lidarverse_jax.rendering.resample import require_overlap
-from lidarverse_jax.simulation import saving
+from lidarverse_jax.simulation import planning, saving
 from lidarverse_jax.simulation import step as block_step
-from lidarverse_jax.simulation.course import Controls, Course, Planner
+from lidarverse_jax.simulation.course import Controls, Course, Scheduler
 from lidarverse_jax.simulation.frames import Origin, frames_of, stack_sweeps
 from lidarverse_jax.simulation.step import Block, Draft, State, Weights
 from lidarverse_jax.weights.package import Model
@@ -113,6 +114,12 @@ def ground_in(sensor: Sensor, range_m: np.ndarray) -> Pose | None:
         return None
 
 
+def planner_grid(model: Model) -> ModelConfig:
+    if model.config is None or model.config.planner is None:
+        raise InputError(f"{model.name} has no planner; expected a model that was trained with the planning objective.")
+    return next(grid for grid in model.config.grids if grid.sensor_id == model.config.planner.sensor_id)
+
+
 def require_room(overflow: Any) -> None:
     if np.any(overflow):
         raise InputError(
@@ -148,7 +155,7 @@ class Simulator:
         self.cache_voxels = min(128 * self._pixels, 2**23) if cache_voxels is None else cache_voxels
         if not 0 < self.cache_voxels <= MAX_CACHE_VOXELS:
             raise InputError(f"Got a cache of {self.cache_voxels} voxels; expected 1 to {MAX_CACHE_VOXELS}.")
-        self.planner = Planner(self.config, max_boxes, max_segments)
+        self.scheduler = Scheduler(self.config, max_boxes, max_segments)
 
     @property
     def weights(self) -> Weights:
@@ -168,7 +175,7 @@ class Simulator:
                 generated scans are not remembered.
         """
         key = key if isinstance(key, jax.Array) else jax.random.key(key)
-        same, causal = sources is None or sources is observed, self.planner.causal
+        same, causal = sources is None or sources is observed, self.scheduler.causal
         sources = self._calibrated(sources or observed)
         observed = observed and (sources if same else self._calibrated(observed))
         source_sensor = sources.sensor if sources and sources.sensor else self.sensor or self.config.sensor
@@ -203,7 +210,7 @@ class Simulator:
         frames = frames_of(observed.sweeps(), observed.boxes)
         known = [frame._replace(latents=z) for frame, z in zip(frames, latents, strict=True)]
         while causal and len(known) >= (count := BLOCK_FRAMES if course.committed else 1):
-            (course, block), known = self.planner.block(course, known[:count]), known[count:]
+            (course, block), known = self.scheduler.block(course, known[:count]), known[count:]
             device, _ = compiled_advance(config, self.weights, device, block)
         last = {"last_pose": observed.path()[0][-1], "next_frame": observed.frames[-1] + 1}
         return SimulatorState(device, course._replace(waiting=tuple(known), sensor_from_ground=ground, **last))
@@ -216,7 +223,7 @@ class Simulator:
 
     def warm_up(self) -> None:
         """Compile now what a causal model's steps will run, so that the first of them is as quick as the rest."""
-        if self.planner.causal:
+        if self.scheduler.causal:
             state, controls = self.reset(0), Controls(np.eye(4)[None])
             self.step(state, controls)
 
@@ -226,7 +233,7 @@ class Simulator:
         With `donate`, the state is updated in place and cannot be used again. That saves a copy, and half the memory.
         """
         controls = state.course.posed(controls)
-        blocks = list(self.planner.blocks(state.course, controls))  # bad controls must not cost a donated state
+        blocks = list(self.scheduler.blocks(state.course, controls))  # bad controls must not cost a donated state
         device, course, scans = state.usable() if donate else _copy(state.usable()), blocks[-1][0], []
         for device, made in self._run(device, iter(blocks)):  # noqa: B020, B007
             scans += made
@@ -243,7 +250,7 @@ class Simulator:
 
         blocks = (
             (course, drafted(block) if drafts else block)
-            for course, block in self.planner.blocks(state.course, controls)
+            for course, block in self.scheduler.blocks(state.course, controls)
         )
         return (scan for _, made in self._run(state.usable(), blocks) for scan in made)
 
@@ -263,7 +270,7 @@ class Simulator:
             move: for each track, metres along x and y.
         """
         course, device = state.course, _copy(state.usable())
-        if not course.latest or course.origin_m is None or course.last_pose is None or not self.planner.causal:
+        if not course.latest or course.origin_m is None or course.last_pose is None or not self.scheduler.causal:
             raise InputError("An edit needs a causal run that has a scan behind it. Take a step first, or use lv.edit.")
         config, last = self.config.mounted_like(course.sensor), course.latest[-1]
         last = last._replace(boxes=edited(last.boxes, course.edits)[0])
@@ -272,13 +279,40 @@ class Simulator:
             config.memory,
             device.world,
             stack_sweeps(still, course.origin_m),
-            self.planner.boxes(still, course.origin_m),
+            self.scheduler.boxes(still, course.origin_m),
         )
         points_m = _points_m(config.sensor, np.asarray(seen_m[0]))
         edit = placed(Changes(insert, remove, move or {}), [last.boxes], course.last_pose, points_m)
-        voids = self.planner.boxes([last._replace(boxes=edited(last.boxes, [edit])[1])], course.origin_m)
+        voids = self.scheduler.boxes([last._replace(boxes=edited(last.boxes, [edit])[1])], course.origin_m)
         world = _erase(config.memory, device.world, jax.tree.map(lambda x: x[0], voids))
         return SimulatorState(device._replace(world=world), course._replace(edits=(*course.edits, edit)))
+
+    def plan(
+        self, state: SimulatorState, vehicle: Vehicle, command: str = "straight", key: Array | None = None
+    ) -> Plan:
+        """The next 4 s, from the scans so far and the vehicle's speed, acceleration and steering.
+
+        It is 8 poses, half a second apart: x and y in metres and the heading, of the rear axle and from where that is.
+        Without a key it is the planner's central plan.
+        """
+        course, own = state.course, planner_grid(self.model)
+        if course.grid != own.sensor_id or not course.latest or course.origin_m is None:
+            raise InputError(
+                f"A plan needs a run on {own.sensor.name} that has a scan behind it. Give the Simulator that sensor, "
+                "and observe or take a step."
+            )
+        last = [course.latest[-1]._replace(boxes=edited(course.latest[-1].boxes, course.edits)[0])]
+        seen = (
+            self.weights,
+            state.usable(),
+            stack_sweeps(last, course.origin_m),
+            self.scheduler.boxes(last, course.origin_m),
+        )
+        return planning.plan(self.config.mounted_like(course.sensor), self._planner, vehicle, command, key, *seen)
+
+    @functools.cached_property
+    def _planner(self) -> codec.Variables:
+        return jax.device_put(self.model.networks["planner"])
 
     def save(self, state: SimulatorState, path: str | os.PathLike[str]) -> None:
         """Write a state to one file. It replaces only a file that is itself a saved state."""
@@ -326,8 +360,8 @@ class Simulator:
             index = np.arange(BLOCK_FRAMES) + max(stop - BLOCK_FRAMES, 0)
             valid, index = index < min(stop, len(frames)), np.minimum(index, len(frames) - 1)
             block, range_m = [frames[i] for i in index], np.array([images[i] for i in index])
-            origin_m, move_m = self.planner.follow(origin_m, block[0])
-            scans = Scans._make((range_m, stack_sweeps(block, origin_m), self.planner.boxes(block, origin_m), valid))
+            origin_m, move_m = self.scheduler.follow(origin_m, block[0])
+            scans = Scans._make((range_m, stack_sweeps(block, origin_m), self.scheduler.boxes(block, origin_m), valid))
             world = _take_in(memory, how, world, move_m, scans)
         require_room(world.voxels.overflow)
         if how == "dynamic":  # an accelerator draws all of their room, so what they left empty is given up
@@ -336,7 +370,7 @@ class Simulator:
         return world, origin_m
 
     def _encode(self, images: list[np.ndarray], key: Array) -> list[np.ndarray]:
-        causal, tokenizer = self.planner.causal, self.weights.tokenizer
+        causal, tokenizer = self.scheduler.causal, self.weights.tokenizer
         length, latents = BLOCK_FRAMES if causal else len(images), []
         past = codec.empty_streams(self.config, tokenizer, images=1)[0] if causal else None
         for start in range(0, len(images), length):

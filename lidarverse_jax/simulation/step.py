@@ -131,17 +131,21 @@ def encode(
     return state._replace(encoder=encoder), conditions
 
 
+def with_sink_placed(config: ModelConfig, state: State) -> Memory | None:
+    if config.dit is None or state.memory is None or config.conventions.sink_distance is None:
+        return state.memory
+    distance = max(config.conventions.sink_distance, config.sampler.frames + BLOCK_FRAMES - 1)  # behind all the others
+    return streaming_dit.place_sink(config.dit, state.memory, jnp.maximum(state.frame + BLOCK_FRAMES - 1 - distance, 0))
+
+
 def denoise(
     config: ModelConfig, weights: Weights, state: State, block: Block, conditions: Conditions
 ) -> tuple[State, tuple[Latents, Conditions]]:
-    dit, memory, sampler = config.dit, state.memory, config.sampler
+    dit, memory, sampler = config.dit, with_sink_placed(config, state), config.sampler
     assert dit is not None
     call = functools.partial(
         streaming_dit.call, dit, weights.dit, positions=_positions(state, block), valid=block.valid
     )
-    if memory is not None and config.conventions.sink_distance is not None:
-        distance = max(config.conventions.sink_distance, sampler.frames + BLOCK_FRAMES - 1)  # behind all the others
-        memory = streaming_dit.place_sink(dit, memory, jnp.maximum(state.frame + BLOCK_FRAMES - 1 - distance, 0))
 
     # Each guidance is away from a call without something: the layout or, if there is none, the geometry; or the text.
     blind = conditions.without("layout")._replace(geometry=conditions.geometry * block.use_layout)

@@ -48,7 +48,7 @@ class Streams:
         self, simulator: Simulator, states: Iterable[SimulatorState], devices: Sequence[Any] | None = None
     ) -> None:
         states = list(states)
-        if not simulator.planner.causal:
+        if not simulator.scheduler.causal:
             raise InputError(
                 f"{simulator.model.name} is bidirectional and makes one clip; streams need a causal model."
             )
@@ -88,20 +88,20 @@ class Streams:
         """Make one scan for each pose of each stream's controls. A stream that is given `None` waits."""
         if len(controls) != len(self):
             raise InputError(f"Got {len(controls)} controls; expected one, or None, for each of {len(self)} streams.")
-        planner = self._simulator.planner
+        scheduler = self._simulator.scheduler
         controls = [own and course.posed(own) for course, own in zip(self._courses, controls, strict=True)]
-        plans = [list(planner.blocks(c, own)) if own else [] for c, own in zip(self._courses, controls, strict=True)]
+        plans = [list(scheduler.blocks(c, own)) if own else [] for c, own in zip(self._courses, controls, strict=True)]
         scans: list[list[Scan]] = [[] for _ in controls]
         for planned in itertools.zip_longest(*plans):
             range_m, overflow = self._advance([each and each[1] for each in planned])
             for index in (index for index, each in enumerate(planned) if each):
                 self._courses[index], block = planned[index]
-                scans[index] += self._courses[index].scans(planner.config, block, range_m[index])
+                scans[index] += self._courses[index].scans(scheduler.config, block, range_m[index])
             require_room(overflow)
         return [self._courses[i].drive(own, scans[i]) if own else None for i, own in enumerate(controls)]
 
     def _advance(self, blocks: Sequence[Any]) -> Any:
-        blocks = self._simulator.planner.alike(blocks)
+        blocks = self._simulator.scheduler.alike(blocks)
         stacked = jax.device_put(jax.tree.map(lambda *x: np.stack(x), *blocks), sharding.by_example(self._mesh))
         self._batch, output = compiled_batch(self._config, self._mesh)(self._weights, self._batch, stacked)
         return jax.device_get(output)

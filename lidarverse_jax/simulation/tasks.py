@@ -151,7 +151,7 @@ def _last_run(drive: Drive, sources: Drive, before: int) -> list[int]:
 
 def whole_blocks(simulator: Simulator, route: Drive, known: int, vector_map: Map | None, options: Options) -> Controls:
     """A route after so many known frames, continued to the end of its last block: models learn from whole ones."""
-    spare = (1 - known - len(route)) % BLOCK_FRAMES if simulator.planner.causal else 0
+    spare = (1 - known - len(route)) % BLOCK_FRAMES if simulator.scheduler.causal else 0
     poses, motion = trajectory.continued(*route.path(), spare)
     boxes = route.boxes and route.boxes + route.boxes[-1:] * spare
     return Controls(poses, boxes, vector_map, motion, text=options.text, motion_prompt=options.motion_prompt)

@@ -1,18 +1,20 @@
 """A procedural street as a `Drive`."""
 
 import functools
+from collections.abc import Iterable, Mapping
 
 import jax
 import numpy as np
 
 from lidarverse_data.drive import Drive
 from lidarverse_data.errors import InputError
-from lidarverse_data.poses import invert
+from lidarverse_data.poses import Sweep, invert
 from lidarverse_data.scan import Scan
 from lidarverse_data.scene import Boxes, Map
 from lidarverse_data.selection import MAX_FRAMES, Selection, frame_numbers
 from lidarverse_data.sensor import Sensor, load_sensor
 from lidarverse_data.trajectory import checked_poses
+from lidarverse_jax.rendering.layout import Segments
 from lidarverse_jax.rendering.shading import scan_of
 from lidarverse_jax.streets import road, roadside, scanner, traffic
 from lidarverse_jax.streets.weather import WEATHER, in_weather
@@ -25,14 +27,33 @@ _MAP_EVERY = 10  # frames; the stretch that is built around the vehicle is far l
 @functools.partial(jax.jit, static_argnums=2)
 def _annotations(street: road.Street, frame: jax.Array, rate_hz: float) -> tuple:
     time_s = frame / rate_hz
-    lines = roadside.map_lines(street, road.ego_along_m(street, time_s))
-    return road.ego_sweep(street, time_s, 1 / rate_hz), traffic.objects_at(street, time_s), lines
+    along_m = road.ego_along_m(street, time_s)
+    around = traffic.objects_at(street, time_s, along_m), roadside.map_lines(street, along_m)
+    return road.ego_sweep(street, time_s, 1 / rate_hz), *around
 
 
-def _boxes(objects: traffic.Objects) -> Boxes:
+def boxes_of(objects: traffic.Objects) -> Boxes:
     boxes, label = jax.tree.map(lambda x: x[objects.boxes.valid], objects)
     poses, sizes_m = boxes.world_from_box.astype(np.float64), boxes.size_m.astype(np.float64)
     return Boxes(poses, sizes_m, tuple(map(str, boxes.track)), tuple(traffic.LABELS[i] for i in label), boxes.moving)
+
+
+def map_of(stretches: Iterable[Mapping[str, Segments]]) -> Map:
+    """With each line once."""
+    each = (pair for around in stretches for pair in jax.device_get(around).items())
+    lines = {(kind, ends.tobytes()): ends for kind, part in each for ends in part.ends_m[part.valid]}
+    return Map(tuple(ends.astype(np.float64) for ends in lines.values()), tuple(kind for kind, _ in lines))
+
+
+def scanned(street: road.Street, sensor: Sensor, frame: int, sweep: Sweep | None = None) -> Scan:
+    range_m = np.asarray(_scan(street, sensor, np.int32(frame), sweep)[0].range_m)
+    return scan_of(sensor, range_m, measured=True, has_shade=True)
+
+
+def seed_key(seed: int) -> jax.Array:
+    if not 0 <= seed < 2**32:
+        raise InputError(f"Got seed {seed}; expected 0 to {2**32 - 1}.")
+    return jax.random.key(seed)
 
 
 def procedural_drive(
@@ -48,30 +69,25 @@ def procedural_drive(
     A `natural` street has hills, ragged foliage and clutter, and its scans lose rays as real ones do.
     """
     numbers, sensor = frame_numbers(frames), load_sensor(sensor)
-    if not 0 <= seed < 2**32 or numbers[-1] >= MAX_FRAMES:
-        raise InputError(
-            f"Got seed {seed} and frame {numbers[-1]}; expected 0 to {2**32 - 1} and a frame below {MAX_FRAMES}."
-        )
+    if numbers[-1] >= MAX_FRAMES:
+        raise InputError(f"Got frame {numbers[-1]}; expected one below {MAX_FRAMES}.")
     if weather not in WEATHER:
         raise InputError(f"Got weather {weather!r}; expected one of {', '.join(WEATHER)}.")
-    street = _new_street(jax.random.key(seed))
+    street = _new_street(seed_key(seed))
     street = in_weather(_natural(street) if natural else street, list(WEATHER).index(weather))
     sweeps, boxes, mapped = [], [], -_MAP_EVERY
-    lines: dict[tuple[str, bytes], np.ndarray] = {}
+    lines = []
     for frame in numbers:
         sweep, objects, around = jax.device_get(_annotations(street, np.int32(frame), sensor.rate_hz))
         sweeps.append(sweep)
-        boxes.append(_boxes(objects))
+        boxes.append(boxes_of(objects))
         if frame >= mapped + _MAP_EVERY or frame == numbers[-1]:
             mapped = frame
-            lines |= {(kind, ends.tobytes()): ends for kind, part in around.items() for ends in part.ends_m[part.valid]}
+            lines.append(around)
 
-    def scan(frame: int) -> Scan:
-        range_m = np.asarray(_scan(street, sensor, np.int32(frame))[0].range_m)
-        return scan_of(sensor, range_m, measured=True, has_shade=True)
-
+    scan = functools.partial(scanned, street, sensor)
     starts, motions = (checked_poses(part, "the street") for part in zip(*sweeps, strict=True))
-    vector_map = Map(tuple(ends.astype(np.float64) for ends in lines.values()), tuple(kind for kind, _ in lines))
+    vector_map = map_of(lines)
     times_s, name = (
         np.array(numbers) / sensor.rate_hz,
         f"procedural street {seed}" + f" in {weather}" * (weather != "clear"),

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from lidarverse_data.poses import Sweep, compose, from_euler, invert, sine_cosine
 
@@ -37,9 +37,24 @@ class Nature(NamedTuple):
     dimming: Scalar  # the share of all intensity that is lost
 
 
+class Hazards(NamedTuple):
+    """What is put in a driver's way. Places and speeds are those at time 0."""
+
+    staged: Bool[Array, ""]  # the ego vehicle's lane holds nothing else
+    has_leader: Bool[Array, ""]
+    has_walker: Bool[Array, ""]
+    leader_m: Scalar
+    leader_mps: Scalar
+    leader_braking_mps2: Scalar
+    walker_m: Scalar
+    walker_left_m: Scalar
+    walker_mps: Scalar  # across the road, to the left
+
+
 class Street(NamedTuple):
     key: Array
     nature: Nature
+    hazards: Hazards
     bend_m: Float[Array, " 2"]  # the centre line is a sum of two sines
     bend_per_m: Float[Array, " 2"]
     phases: Float[Array, " 6"]
@@ -80,6 +95,7 @@ def new_street(key: Array) -> Street:
     return Street(
         key=key,
         nature=Nature._make(jnp.zeros(2 if name == "banks" else ()) for name in Nature._fields),
+        hazards=Hazards._make([jnp.bool(False)] * 3 + [jnp.float32(0)] * 6),
         bend_m=0.45 * jnp.sqrt(u[3:5] * u[5]) / bend_per_m,
         bend_per_m=bend_per_m,
         phases=2 * jnp.pi * u[6:12],

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Complex, Float
 
 from lidarverse_data.poses import from_euler, transform
 from lidarverse_jax.rendering.layout import Segments
@@ -20,6 +20,7 @@ from lidarverse_jax.streets.road import (
     locate,
     lots_around,
     on_side,
+    road_place,
     side_street,
 )
 
@@ -78,6 +79,19 @@ def _side_kerbs(street: Street, along_m: Scalar) -> tuple[Array, Array, Array, A
     there = jnp.broadcast_to(side_street(street, lot), (2, *side.shape))
     end_m = start_m + _SIDE_STREET_M * outward
     return start_m, end_m.at[..., 2].set(ground_m(street, end_m[..., 0], end_m[..., 1])), side * (1 - 2 * edge), there
+
+
+def on_road(street: Street, along_m: Scalar, place_m: Complex[Array, "*n"]) -> Bool[Array, "*n"]:
+    """Whether places, as x + iy, lie between the kerbs of the street or of a side street that is near `along_m`."""
+    start_m, end_m, _, there = _side_kerbs(street, along_m)
+    start_m, end_m = (own[..., 0] + 1j * own[..., 1] for own in (start_m, end_m))
+    seen_m, mouth_m = (
+        (own - start_m[0]) / jnp.sign(end_m[0] - start_m[0]) for own in (place_m[..., None, None], start_m[1])
+    )
+    aside = there[0] & (seen_m.real > -2) & (jnp.abs(seen_m.imag / mouth_m.imag - 0.5) < 0.5)
+    return aside.any(axis=(-2, -1)) | (
+        jnp.abs(road_place(street, place_m.real, place_m.imag)[1]) < street.kerb_offset_m
+    )
 
 
 def _poles(street: Street, along_m: Scalar) -> tuple[Array, Array, Array]:

@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from lidarverse_data.geometry import in_range
-from lidarverse_data.poses import Components, components
+from lidarverse_data.poses import Components, Sweep, components
 from lidarverse_data.sensor import Sensor
 from lidarverse_jax.memory.spatial import Scans
 from lidarverse_jax.rendering.layout import Segments
@@ -111,12 +111,22 @@ def _own_shadow(street: Street, sensor: Sensor) -> Bool[Array, "h w"]:
     return (0.5 * np.abs(x) < -z * street.nature.roof_m) & (0.5 * np.abs(y) < -z * 0.7)
 
 
-def scan(street: Street, sensor: Sensor, frame: Int[Array, ""]) -> tuple[Scans, Int[Array, "h w"]]:
-    """One shaded sweep, with no frame axis, and what each ray met. The sensor moves during it, and traffic does not."""
+def _place(street: Street, time_s: Scalar, sweep: Sweep | None) -> Scalar:
+    return ego_along_m(street, time_s) if sweep is None else road_place(street, *sweep.world_from_start[:2, 3])[0]
+
+
+def scan(
+    street: Street, sensor: Sensor, frame: Int[Array, ""], sweep: Sweep | None = None
+) -> tuple[Scans, Int[Array, "h w"]]:
+    """One shaded sweep, with no frame axis, and what each ray met. The sensor moves during it, and traffic does not.
+
+    Without a sweep, it is on the street's own ego vehicle.
+    """
     time_s, nature = frame / sensor.rate_hz, street.nature
-    sweep, objects = ego_sweep(street, time_s, 1 / sensor.rate_hz), objects_at(street, time_s)
+    along_m = _place(street, time_s, sweep)
+    sweep, objects = sweep or ego_sweep(street, time_s, 1 / sensor.rate_hz), objects_at(street, time_s, along_m)
     rays, body = world_rays(sensor, sweep), functools.partial(rounded_cube, between(nature.rounded, 1.8, 1.33))
-    (structures, foliage), (vehicles, cabins, people) = fixtures(street, ego_along_m(street, time_s)), bodies(objects)
+    (structures, foliage), (vehicles, cabins, people) = fixtures(street, along_m), bodies(objects)
     cabin_m = cast(rays, body, *cabins)
     hits_m = jnp.stack(
         [
@@ -144,12 +154,9 @@ def scan(street: Street, sensor: Sensor, frame: Int[Array, ""]) -> tuple[Scans, 
     return Scans(shaded(range_m, to_shade(intensity)), sweep, objects.boxes, jnp.bool(True)), surface
 
 
-def street_map(street: Street, time_s: Scalar) -> Segments:
-    lines = map_lines(street, ego_along_m(street, time_s))
-    return jax.tree.map(lambda *parts: jnp.concatenate(parts), *lines.values())
-
-
-def clip(street: Street, sensor: Sensor, frames: Int[Array, " t"]) -> Clip:
+def clip(street: Street, sensor: Sensor, frames: Int[Array, " t"], sweeps: Sweep | None = None) -> Clip:
     """Scans within a few seconds of each other, and the map around the middle one."""
-    scans, surface = jax.lax.map(lambda frame: scan(street, sensor, frame), frames)
-    return Clip(scans, surface, street_map(street, frames[len(frames) // 2] / sensor.rate_hz))
+    scans, surface = jax.lax.map(lambda one: scan(street, sensor, *one), (frames, sweeps))
+    frame, sweep = jax.tree.map(lambda x: x[len(x) // 2], (frames, sweeps))
+    lines = map_lines(street, _place(street, frame / sensor.rate_hz, sweep))
+    return Clip(scans, surface, jax.tree.map(lambda *parts: jnp.concatenate(parts), *lines.values()))

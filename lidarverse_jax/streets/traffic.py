@@ -16,7 +16,6 @@ from lidarverse_jax.streets.road import (
     Street,
     between,
     draws,
-    ego_along_m,
     locate,
     lots_around,
     on_side,
@@ -30,6 +29,7 @@ CAR, TRUCK, PEDESTRIAN = range(3)
 
 _HEADWAY_M = 18.0  # each lane and pavement is a belt with one place in every such stretch
 _BELT_PLACES = 13
+_STAGED_TRACKS = 2**30, 2**30 + 1
 _MARGIN_M = 0.06  # between an object and its box, so that noisy returns still fall inside
 
 
@@ -45,7 +45,7 @@ def _objects(
     label: Array,
     size: Array,
     track: Array,
-    moving: bool,
+    moving: Array | bool,
     there: Array,
 ) -> Objects:
     least_m = jnp.array([[3.9, 1.75, 1.45], [5.5, 2.1, 2.2], [0.6, 0.6, 1.6]])[label]
@@ -77,17 +77,17 @@ def _parked(street: Street, ego_m: Scalar) -> Objects:
     return _objects(street, place_m, turn_rad, label, size, 3 * number, False, free & (there < street.parked))
 
 
-def _driving(street: Street, ego_m: Scalar, time_s: Scalar) -> Objects:
+def _driving(street: Street, around_m: Scalar, time_s: Scalar) -> Objects:
     lane, side = jnp.array([0, 1, 0, 1]), jnp.array([-1, -1, 1, 1])
     ego_lane = (side < 0) & (lane == street.ego_lane)
     speed_mps = -side * between(draws(street, 5, jnp.arange(4), 1)[0], 4, 13)
-    travelled_m = jnp.where(ego_lane, ego_m, speed_mps * time_s)  # the ego vehicle's lane keeps pace with it
-    place = _belt(ego_m, travelled_m)
+    travelled_m = jnp.where(ego_lane, around_m, speed_mps * time_s)  # the ego vehicle's lane keeps pace with it
+    place = _belt(around_m, travelled_m)
     number = 4 * place + jnp.arange(4)
     there, phase, aside, truck, size = draws(street, 6, number, 5)
     along_m = travelled_m + place * _HEADWAY_M + 3.5 * jnp.sin(0.25 * time_s + 2 * jnp.pi * phase)
     left_m = side * (lane + 0.5) * street.lane_m + between(aside, -0.25, 0.25)
-    there = (there < street.busy) & (lane < street.lanes) & ~(ego_lane & (place == 0))
+    there = (there < street.busy) & (lane < street.lanes) & ~(ego_lane & ((place == 0) | street.hazards.staged))
     label = jnp.where(truck < 0.1, TRUCK, CAR)
     return _objects(street, (along_m, left_m), jnp.pi * (side > 0), label, size, 3 * number + 1, True, there)
 
@@ -106,10 +106,33 @@ def _walking(street: Street, ego_m: Scalar, time_s: Scalar) -> Objects:
     )
 
 
-def objects_at(street: Street, time_s: Scalar) -> Objects:
-    ego_m = ego_along_m(street, time_s)
-    groups = _parked(street, ego_m), _driving(street, ego_m, time_s), _walking(street, ego_m, time_s)
-    return jax.tree.map(lambda *parts: jnp.concatenate(parts), *groups)
+def _staged(street: Street, time_s: Scalar) -> Objects:
+    """A vehicle ahead, which may have begun to brake half a second before time 0, and a person who crosses."""
+    h, far_m = street.hazards, street.kerb_offset_m + 1.5
+    stopped_s = h.leader_mps / jnp.maximum(h.leader_braking_mps2, 1e-6)
+    braked_s = jnp.clip(time_s + 0.5, 0, stopped_s)
+    leader_m = (
+        h.leader_m + h.leader_mps * jnp.minimum(time_s, stopped_s - 0.5) - h.leader_braking_mps2 * braked_s**2 / 2
+    )
+    walked_m = jnp.clip(h.walker_left_m + h.walker_mps * time_s, -far_m, far_m)
+    pairs = (
+        (leader_m, h.walker_m),
+        (-(street.ego_lane + 0.5) * street.lane_m, walked_m),
+        (0, jnp.sign(h.walker_mps) * jnp.pi / 2),
+        (CAR, PEDESTRIAN),
+        (0.5, 0.5),
+        _STAGED_TRACKS,
+        (h.leader_mps > 0, True),
+        (h.has_leader, h.has_walker),
+    )
+    along_m, left_m, *rest = (jnp.array([pair]) for pair in pairs)
+    return _objects(street, (along_m, left_m), *rest)
+
+
+def objects_at(street: Street, time_s: Scalar, around_m: Scalar) -> Objects:
+    """`around_m` is where the ego vehicle is, along the street."""
+    groups = _parked(street, around_m), _driving(street, around_m, time_s), _walking(street, around_m, time_s)
+    return jax.tree.map(lambda *parts: jnp.concatenate(parts), *groups, _staged(street, time_s))
 
 
 def bodies(objects: Objects) -> tuple[Solids, Solids, Solids]:

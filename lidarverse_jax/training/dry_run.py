@@ -23,7 +23,7 @@ def step_arguments(plan: Plan, learner: Learner) -> tuple[Any, Any, Any]:
     """The shapes of the state, a batch and the key, with their shardings."""
     state = plan.state_shapes(learner)
     key = sharding.placed(jax.eval_shape(lambda: jax.random.key(0)), sharding.replicated(learner.mesh))
-    batch = jax.eval_shape(plan.maker(learner), state.networks["tokenizer"], None, key, 0)
+    batch = jax.eval_shape(plan.maker(learner), plan.read_by_examples(state.networks), None, key, 0)
     return state, sharding.placed(batch, sharding.by_example(learner.mesh)), key
 
 
@@ -55,7 +55,7 @@ def _compiled_figures(plan: Plan, layout: sharding.Layout, count: int, *, exampl
         held_gb, text = step.memory_analysis().argument_size_in_bytes / 1e9, step.as_text()  # type: ignore[union-attr]
         figures = {"step_gb": held_gb + _fresh_gb(step)}
         if examples:  # the next batch is made while this one is held
-            make = plan.maker(learner).lower(state.networks["tokenizer"], None, key, 0).compile()
+            make = plan.maker(learner).lower(plan.read_by_examples(state.networks), None, key, 0).compile()
             figures["examples_gb"] = held_gb + _fresh_gb(make)
     calls = collections.Counter(re.findall(r'custom_call_target="([^"]+)"', text or ""))
     return figures | {

@@ -1,6 +1,7 @@
 """From a clip of scans to a training example, on the device.
 
 Each kind is a dataclass with a number of `frames`, that maps `(config, tokenizer, clip, key, batch_key)` to an example.
+If it `reads` some networks, it is given those by name in place of the tokenizer, as they were when the stage began.
 """
 
 import dataclasses
@@ -34,7 +35,7 @@ def _layout(config: ModelConfig, clip: Clip) -> RangeImages:
     return config.draw_layout(clip.scans.sweeps, clip.map, clip.scans.boxes)
 
 
-def _latents(config: ModelConfig, tokenizer: Variables, range_m: Float[Array, "n t h w"], key: Array) -> Array:
+def encoded(config: ModelConfig, tokenizer: Variables, range_m: Float[Array, "n t h w"], key: Array) -> Array:
     def encode(one: tuple[Array, Array]) -> Array:
         return codec.encode(config, tokenizer, one[0][None], one[1][None])[0][0]
 
@@ -184,7 +185,7 @@ class Episodes:
     def __call__(self, config: ModelConfig, tokenizer: Variables, clip: Clip, key: Array, batch_key: Array) -> tuple:
         key, noise_key = jax.random.split(key)
         episode = self.episode(config, clip, key, batch_key)
-        observed = _latents(config, tokenizer, episode.scans.range_m[None, : max(self.known_frames)], noise_key)[0]
+        observed = encoded(config, tokenizer, episode.scans.range_m[None, : max(self.known_frames)], noise_key)[0]
         return episode._replace(observed=jnp.pad(observed, [(0, self.frames - len(observed))] + [(0, 0)] * 3))
 
 
@@ -212,7 +213,7 @@ class ConditionedClips(Episodes):
             )
             geometry_m = nearer(geometry_m, range_m * shown)
         images = [range_m, e.layout_m] + [geometry_m] * (self.geometry_shares[0] < 1)
-        latents = _latents(config, tokenizer, jnp.stack(images), noise_key)
+        latents = encoded(config, tokenizer, jnp.stack(images), noise_key)
         given = latents[1] * e.use_layout, latents[-1] * e.use_geometry, e.known, jnp.int32(config.sensor_id)
         told = Conditions(*given, e.text, e.ego)
         return LatentClips(latents[0], told, *(range_m, in_layout) * self.pixels)

@@ -10,7 +10,7 @@ import jax
 from lidarverse_data.errors import InputError
 from lidarverse_jax import sharding
 from lidarverse_jax.models.config import ModelConfig
-from lidarverse_jax.models.initial import network_shapes
+from lidarverse_jax.models.initial import Networks, network_shapes
 from lidarverse_jax.objectives.objective import Objective
 from lidarverse_jax.training import batches, starting
 from lidarverse_jax.training.recipes import Recipe, Stage
@@ -50,6 +50,10 @@ class Plan:
 
     def state_shapes(self, learner: Learner) -> TrainState:
         return learner.state_shapes(_network_shapes(self.config))
+
+    def read_by_examples(self, networks: Networks) -> Any:
+        names = getattr(self.examples, "reads", None)
+        return {name: networks[name] for name in names} if names else networks["tokenizer"]
 
     def maker(self, learner: Learner) -> jax.stages.Wrapped:
         return batches.example_maker(self.config, self.examples, learner.mesh, self.stage.batch, self.stage.streets)

@@ -95,7 +95,7 @@ def _run_stage(
     state = state or learner.start(starting.first_networks(plan.config, tensors(), _key(recipe, "weights"), mesh))
     if int(state.step) > stage.steps:
         raise InputError(f"{checkpoints.folder} is at step {state.step}; expected at most {stage.steps}. Raise steps.")
-    tokenizer = jax.jit(functools.partial(jax.tree.map, jnp.copy))(state.networks["tokenizer"])
+    tokenizer = jax.jit(functools.partial(jax.tree.map, jnp.copy))(plan.read_by_examples(state.networks))
     grids = {number: grid for number, grid in enumerate((plan, *plan.others)) if number in plan.turns}
     captions = _captions(recipe, data)
     makers = {number: grid.maker(learner) for number, grid in grids.items()}

@@ -20,9 +20,9 @@ from lidarverse_jax.models.visibility import BLOCK_FRAMES
 from lidarverse_jax.rendering.layout import Segments
 from lidarverse_jax.rendering.resample import resample
 from lidarverse_jax.rendering.shading import shaded, to_shade
-from lidarverse_jax.simulation.course import Planner
+from lidarverse_jax.simulation.course import Scheduler
 from lidarverse_jax.simulation.frames import frames_of, stack_sweeps
-from lidarverse_jax.streets import road, scanner, weather
+from lidarverse_jax.streets import road, scanner, trips, weather
 
 _MAX_BOXES, _MAX_SEGMENTS = 512, 65_536
 _SWERVE_M_PER_S2, _SHARPEST_PER_M = 4.0, 0.12
@@ -46,6 +46,7 @@ class Streets:
     natural_share: float = 0.0  # see `road.Nature`
     weather_share: float = 0.0  # rain or fog
     swerve_share: float = 0.0  # the ego vehicle steers out of its lane
+    trip_share: float = 0.0  # it meets hazards, and may turn off; see `trips`
     amid_share: float = 0.0  # the lead's scans lie before and after the clip, as the sources of a resimulation do
 
     def __post_init__(self) -> None:
@@ -84,7 +85,7 @@ def _street_text(config: ModelConfig, facts: Array, poses: Array, seed: Array) -
 
 def street_clip(config: ModelConfig, frames: int, key: Array, mix: Streets = Streets(), lead: int = 0) -> Clip:
     street = road.new_street(key)
-    murky, foggy, strength, swerves, sharpness, natural = road.draws(street, 10, jnp.int32(0), 6)
+    murky, foggy, strength, swerves, sharpness, natural, driven = road.draws(street, 10, jnp.int32(0), 7)
     street = jax.lax.cond(natural < mix.natural_share, road.natural, lambda plain: plain, street)
     street = weather.in_weather(street, (murky < mix.weather_share) * (1 + (foggy < 0.4)), 0.5 + strength / 2)
     sharpest_per_m = jnp.minimum(_SWERVE_M_PER_S2 / street.ego_speed_mps**2, _SHARPEST_PER_M)
@@ -92,7 +93,13 @@ def street_clip(config: ModelConfig, frames: int, key: Array, mix: Streets = Str
         swerve_per_m=(swerves < mix.swerve_share) * (2 * sharpness - 1) * sharpest_per_m,
         swerve_at_s=jnp.float32(frames / 2 / config.sensor.rate_hz),
     )
-    made = scanner.clip(street, config.sensor, frame_numbers(frames, lead, mix.amid_share, jax.random.fold_in(key, 3)))
+    numbers, rate_hz = frame_numbers(frames, lead, mix.amid_share, jax.random.fold_in(key, 3)), config.sensor.rate_hz
+    sweeps = None
+    if mix.trip_share:
+        trip, own = trips.new_trip(street), (street, road.ego_sweep(street, numbers / rate_hz, 1 / rate_hz))
+        tripped = trip.street, trips.sweeps_at(trip, numbers, rate_hz)
+        street, sweeps = jax.tree.map(functools.partial(jnp.where, driven < mix.trip_share), tripped, own)
+    made = scanner.clip(street, config.sensor, numbers, sweeps)
     clip = _led(Clip(made.scans, made.map), lead)
     if not (config.text and config.dit):
         return clip
@@ -115,7 +122,7 @@ class RecordedClips:
         return len(self.windows)
 
     def __getitem__(self, index: int) -> Clip:
-        window, planner = self.windows[index], Planner(self.config, _MAX_BOXES, _MAX_SEGMENTS)
+        window, scheduler = self.windows[index], Scheduler(self.config, _MAX_BOXES, _MAX_SEGMENTS)
         frames, origin_m = frames_of(window.sweeps, window.boxes), window.sweeps.world_from_start[0, :3, 3]
         range_m, keep_shade = window.range_m, self.config.tokenizer.intensity
         if keep_shade:
@@ -125,10 +132,10 @@ class RecordedClips:
                 range_m = np.array(
                     [resample(image, window.sensor, self.config.sensor, keep_shade=keep_shade) for image in range_m]
                 )
-        boxes = planner.boxes(frames, origin_m)
+        boxes = scheduler.boxes(frames, origin_m)
         boxes = boxes._replace(moving=np.isin(boxes.track, boxes.track[boxes.moving]))  # type: ignore[arg-type]
         scans = Scans._make((range_m, stack_sweeps(frames, origin_m), boxes, np.ones(len(frames), bool)))
-        clip = _led(Clip(scans, planner.segments(window.map, frames, origin_m)), self.lead)
+        clip = _led(Clip(scans, scheduler.segments(window.map, frames, origin_m)), self.lead)
         if not self.config.text:
             return clip
         poses = window.sweeps.world_from_start[self.lead :]

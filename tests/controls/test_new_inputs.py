@@ -96,9 +96,9 @@ def test_precomputed_embeddings_plug_in(mini, tmp_path):
 
 def test_streams_give_text_to_those_that_have_it(mini):
     words = np.random.default_rng(0).standard_normal((3, mini.config.dit.text_width), np.float32)
-    planner, (_, state) = lv.Simulator(mini).planner, lv.Simulator(mini).reset(0)
-    blocks = [next(planner.blocks(state, lv.Controls(poses_ahead(1), text=text)))[1] for text in (words, None)]
-    assert [block.text.any() for block in planner.alike([*blocks, None])] == [True, False, False]
+    scheduler, (_, state) = lv.Simulator(mini).scheduler, lv.Simulator(mini).reset(0)
+    blocks = [next(scheduler.blocks(state, lv.Controls(poses_ahead(1), text=text)))[1] for text in (words, None)]
+    assert [block.text.any() for block in scheduler.alike([*blocks, None])] == [True, False, False]
 
 
 def test_held_cells_end_as_given_and_noise_is_reinjected_only_where_there_is_detail():
