@@ -1,4 +1,4 @@
-"""The first stages of a finer `mini`. Give it PandaSet, or it trains on procedural streets alone."""
+"""A finer `mini`, with a planner. Give it PandaSet, or it trains on procedural streets alone."""
 
 from typing import Any
 
@@ -56,6 +56,70 @@ def _flow(name: str, **changes: Any) -> dict[str, Any]:
         "intensity_weight": 0.2,
     }
     return {"name": f"{_OBJECTIVES}.{name}", "settings": settings | changes}
+
+
+def _world_stages() -> dict[str, Any]:
+    """The rest of the controls and sensors, and then clips."""
+    streets = _streets(0.98, weather_share=0.25, trip_share=0.25)
+    controls = {
+        "model": {"dit": {"text_width": 384, "ego_state": True}, "text": {"motion_prompts": True}},
+        "objective": _flow("flow:Flow", sampler={"steps": 4, "visibility": "bidirectional", "frames": 2}),
+        "examples": _clips(1, known_share=0.0, geometry_shares=(0.27, 0.58, 0.15), lead_share=1.0),
+        "sensor_turns": (0, 1, 0, 0, 1, 0, 0, 1, 0, 2),
+        "streets": streets,
+        "reuse": {"pool_batches": 200, "passes": 6},
+        "steps": 4800,
+        "batch": 16,
+        "accumulate": 0,
+        "optimizer": _muon(2.5e-3, 0.7),
+    }
+    clips = {"streets": streets | {"share": 1.0, "weather_share": 0.15}, "accumulate": 0}
+    teacher = clips | {
+        "objective": _flow("flow:Flow", sampler={"steps": 8, "visibility": "bidirectional", "frames": 5}),
+        "examples": _clips(5),
+        "sensor_turns": (0, 1),
+        "reuse": {"pool_batches": 200, "passes": 5},
+        "steps": 1000,
+        "batch": 4,
+        "optimizer": _muon(6e-4, 0.1),
+    }
+    sampler = {"steps": 4, "frames": 5, "trained_context_noise": 0.15}
+    causal = clips | {
+        "objective": _flow("teacher_forcing:TeacherForcing", sampler=sampler, history="block", sink_gap=_SINK_GAP),
+        "examples": _clips(9, known_frames=(1, 1, 2, 3, 4, 5, 6, 7), lead_share=0.5),
+        "sensor_turns": controls["sensor_turns"],
+        "reuse": {"pool_batches": 250, "passes": 4},
+        "steps": 3000,
+        "batch": 2,
+        "optimizer": _muon(6e-4, 0.9),
+    }
+    return {"controls": controls, "teacher": teacher, "causal": causal}
+
+
+def _heads() -> dict[str, Any]:
+    """The networks that leave the world model as it is."""
+    layout = {
+        "model": {"layout": {}},
+        "objective": {"name": f"{_OBJECTIVES}.layout:layout_flow"},
+        "examples": {"name": "lidarverse_jax.training.graph_examples:Situations"},
+        "steps": 5000,
+        "batch": 64,
+        "optimizer": _muon(3e-3, 0.7),
+    }
+    planner = {
+        "model": {"planner": {"width": 96, "heads": 4, "sensor_id": 1}},
+        "objective": {"name": f"{_OBJECTIVES}.planning:Planning"},
+        "examples": {
+            "name": "lidarverse_jax.training.trip_examples:Trips",
+            "settings": {"restricted_share": 0.15, "unboxed_share": 0.8},
+        },
+        "reuse": {"pool_batches": 300, "passes": 8},
+        "steps": 7200,
+        "batch": 32,
+        "optimizer": _muon(2e-3, 0.7),
+    }
+    shared = {"sensor_turns": (1,), "streets": {"share": 1.0}}
+    return {"layout": layout | shared, "planner": planner | shared}
 
 
 def get_config() -> ConfigDict:
@@ -125,12 +189,13 @@ def get_config() -> ConfigDict:
             "sensor_turns": (0, 0, 1),
             "streets": _streets(0.98),
             "reuse": {"pool_batches": 250, "passes": 6},
-            "steps": 15_000,
+            "steps": 9000,
             "batch": 16,
             "accumulate": 0,
             "optimizer": _muon(3e-3, 0.3),
         },
     }
+    stages |= _world_stages() | _heads()
     return ConfigDict(
         {
             "model": model,

@@ -95,7 +95,8 @@ class DriveEnv(gym.Env):  # type: ignore[name-defined]
     """
 
     def __init__(self, model: Model | str = "mini", **settings: Any) -> None:
-        self._rules, self._sensors = _Rules(model, **settings), None
+        self._rules = _Rules(model, **settings)
+        self._sensors: Sensors | None = None
         self.action_space, self.observation_space = self._rules.action_space, self._rules.observation_space
 
     @property
@@ -123,7 +124,8 @@ class DriveVectorEnv(gym.vector.VectorEnv):  # type: ignore[name-defined]
     def __init__(self, num_envs: int, model: Model | str = "mini", **settings: Any) -> None:
         if num_envs < 1:
             raise InputError(f"Got {num_envs} environments; expected at least 1.")
-        self.num_envs, self._rules, self._sensors = num_envs, _Rules(model, **settings), None
+        self.num_envs, self._rules = num_envs, _Rules(model, **settings)
+        self._sensors: Sensors | None = None
         for name in "action_space", "observation_space":
             setattr(self, f"single_{name}", space := getattr(self._rules, name))
             setattr(self, name, gym.vector.utils.batch_space(space, num_envs))

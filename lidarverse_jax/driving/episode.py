@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Float
@@ -12,11 +12,12 @@ from lidarverse_data import trajectory
 from lidarverse_data.calibration import sensor_of
 from lidarverse_data.drive import Drive
 from lidarverse_data.errors import InputError
-from lidarverse_data.poses import Sweep, invert
+from lidarverse_data.poses import invert
 from lidarverse_data.scan import Scan
 from lidarverse_data.vehicle import COMMANDS, Vehicle
 from lidarverse_jax.driving.scenes import ProceduralScene, Scene
 from lidarverse_jax.simulation.course import Controls
+from lidarverse_jax.simulation.frames import frames_of
 from lidarverse_jax.simulation.simulator import Simulator, SimulatorState
 from lidarverse_jax.simulation.streams import Streams
 
@@ -89,7 +90,11 @@ class Episode:
     def see(self, controls: Controls, scans: Sequence[Scan]) -> None:
         past, first = self.scene.past, self._seen[-1].frames[-1] + 1
         numbers = tuple(range(first, first + len(scans)))
-        given = {"poses": controls.poses, "motion": controls.motion, "boxes": controls.boxes and tuple(controls.boxes)}
+        given: Any = {
+            "poses": controls.poses,
+            "motion": controls.motion,
+            "boxes": controls.boxes and (*controls.boxes,),
+        }
         times_s = self._seen[-1].clock_s()[-1] + np.arange(1, len(scans) + 1) / self.sensor.rate_hz
         scan = dict(zip(numbers, scans, strict=True)).__getitem__
         self._seen.append(dataclasses.replace(past, frames=numbers, scan=scan, times_s=times_s, **given))
@@ -98,7 +103,7 @@ class Episode:
         """The newest scans or, by default, all: a drive to view or to write."""
         parts = self._seen[-(count or 0) :]
         owner = {frame: part for part in parts for frame in part.frames}
-        arrays = {name: np.concatenate([getattr(part, name) for part in parts]) for name in ("poses", "motion")}
+        arrays: Any = {name: np.concatenate([getattr(part, name) for part in parts]) for name in ("poses", "motion")}
         return dataclasses.replace(
             parts[0],
             frames=tuple(owner),
@@ -148,5 +153,5 @@ class Sensors:
 
 def _cast(episode: Episode, controls: Controls) -> list[Scan]:
     assert isinstance(episode.scene, ProceduralScene)
-    sweeps = zip(*trajectory.sweeps(controls.poses, controls.motion, 0.0), strict=True)
-    return [episode.scene.scan(n, Sweep(*own)) for n, own in enumerate(sweeps, episode.frame + 1 - len(controls.poses))]
+    frames = frames_of(trajectory.sweeps(controls.poses, controls.motion, 0.0), None)
+    return [episode.scene.scan(n, own.sweep) for n, own in enumerate(frames, episode.frame + 1 - len(frames))]

@@ -5,6 +5,7 @@ import functools
 from typing import Protocol
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Bool, Complex
 
@@ -48,7 +49,7 @@ class Scene(Protocol):
 
 @functools.partial(jax.jit, static_argnums=1)
 def _before(trip: trips.Trip, rate_hz: float) -> tuple[Sweep, Vehicle]:
-    frames = np.arange(1 - PAST_FRAMES, 1)
+    frames = jnp.arange(1 - PAST_FRAMES, 1)
     return trips.sweeps_at(trip, frames, rate_hz), jax.vmap(lambda n: trips.vehicle_at(trip, n / rate_hz))(frames)
 
 
@@ -125,7 +126,7 @@ class RecordedScene:
         drive = calibrated(drive)
         self._log = dataclasses.replace(drive, boxes=drive.boxes or (NO_BOXES,) * len(drive))
         self.past = dataclasses.replace(drive[:PAST_FRAMES], motion=None)  # the last sweep's came from the next pose
-        self.last_frame, self._poses = len(drive) - PAST_FRAMES, drive.path()[0]
+        self.last_frame, self._poses = float(len(drive) - PAST_FRAMES), drive.path()[0]
         front = np.exp(1j * np.deg2rad(sensor_of(drive).forward_deg))
         yaw_rad = np.unwrap(np.angle(_flat(self._poses[:, :3, :2] @ [front.real, front.imag])))
         place_m = _flat(self._poses[:, :3, 3]) - SENSOR_AHEAD_M * np.exp(1j * yaw_rad)

@@ -39,6 +39,6 @@ def follow(vehicle: Vehicle, plan: Plan, period_s: float = 0.1) -> Pedals:
         wanted_rad = np.arctan2(2 * WHEELBASE_M * aim_m.imag, abs(aim_m) ** 2)
         steering_rad = wanted_rad + (now.steering_rad - wanted_rad) * np.exp(-period_s / _STEERING_LAG_S)
         pedals.append(np.clip([acceleration_mps2, steering_rad], -FULL_ACTION, FULL_ACTION))
-        before, now = now, now.driven(*pedals[-1], period_s)
+        before, now = now, now.driven(pedals[-1][0], pedals[-1][1], period_s)
         driven_m += abs(now.place_m - before.place_m)
     return np.array(pedals)

@@ -93,9 +93,9 @@ def evaluate(
 ) -> dict[str, Any]:
     """On held-out procedural trips, in the planner's own sensor. `more` are further policies, by name."""
     planner, sensor = Planner(model), planner_grid(model).sensor
-    blind = {"expert": policies.expert, "ego_status": planner.ego_status}
+    blind: dict[str, Policy] = {"expert": policies.expert, "ego_status": planner.ego_status}
     blind |= {"constant_velocity": policies.constant_velocity}
-    seeing = {"planner": planner, "clearance_rule": policies.clearance_rule, **more}
+    seeing: dict[str, Policy] = {"planner": planner, "clearance_rule": policies.clearance_rule, **more}
     simulator, found, other = Simulator(model, sensor=sensor), [], ProceduralScene(first + count, sensor)
     for number in range(count):
         report(number, count)

@@ -21,7 +21,7 @@ Numbers = Float[Array, "b draws poses 3"]
 
 STATUS = 4 + len(COMMANDS)
 _AHEAD_S = PLAN_STEP_S * np.arange(1, PLAN_POSES + 1, dtype=np.float32)[:, None]
-_SPREAD = np.float32([8, 3, 0.4]) * (_AHEAD_S / _AHEAD_S[-1]) ** np.float32([1.7, 1.7, 1])  # about the plans' own
+_SPREAD = ([8, 3, 0.4] * (_AHEAD_S / _AHEAD_S[-1]) ** [1.7, 1.7, 1]).astype(np.float32)  # about the plans' own
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,7 +41,7 @@ def status_of(vehicle: Vehicle, command: Any) -> Status:
 
 
 def _coasting(status: Status) -> Plan:
-    return 5 * (status[..., 0, None, None] + 1) * _AHEAD_S * np.float32([1, 0, 0])
+    return 5 * (status[..., 0, None, None] + 1) * _AHEAD_S * jnp.array([1, 0, 0])
 
 
 def to_numbers(plan: Plan, status: Status) -> Float[Array, "*b poses 3"]:
@@ -82,7 +82,8 @@ class Block(nn.Module):
         h = jax.lax.collapse(nn.RMSNorm(use_scale=False)(x) * (1 + scale) + shift, 0, 2)
         q, k, v = (_by_head(part, heads) for part in jnp.split(_dense(3 * width, "qkv")(h), 3, axis=-1))
         angle_rad = np.outer(range(PLAN_POSES), np.geomspace(1, 0.02, q.shape[-1] // 2)).astype(np.float32)
-        heard = dense_attention(*(rotate_halves(nn.RMSNorm()(u), jnp.asarray(angle_rad)) for u in (q, k)), v)
+        q, k = (rotate_halves(nn.RMSNorm()(u), jnp.asarray(angle_rad)) for u in (q, k))
+        heard = dense_attention(q, k, v)
         x += (1 + gate) * _dense(width, "out0", zero=True)(heard.swapaxes(1, 2).reshape(x.shape))
         if read:
             q = nn.RMSNorm()(_by_head(_dense(width, "q")(nn.RMSNorm(use_scale=False)(x)), heads))

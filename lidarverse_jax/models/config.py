@@ -131,6 +131,8 @@ class ModelConfig:
                 f"The model has {1 + len(self.more_sensors)} sensors from row {self.sensor_id} on, and its DiT has "
                 f"{self.dit.sensors} rows for them. Raise dit.sensors."
             )
+        if self.dit and self.dit.detail_width and self.dit.predicts != "clean":
+            raise InputError("The DiT's detail head starts as the geometry, which is no velocity. Set predicts=clean.")
         if self.text and not (self.dit and self.dit.text_width):
             raise InputError("The model has text, and its DiT has no cross-attention. Set dit.text_width.")
         if self.sampler.text_guidance != 1 and not self.text:

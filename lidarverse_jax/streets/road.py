@@ -4,6 +4,7 @@ A place is given as `along` (metres along the world's x axis) and `left` (metres
 a street is a function of its key and its own number, so any stretch can be built alone, in any order.
 """
 
+import functools
 from typing import NamedTuple
 
 import jax
@@ -18,6 +19,7 @@ LOTS = 30  # built around the ego vehicle: a little more than a sensor's reach e
 PARKING_M = 2.3
 KERB_M = 0.14
 _BANK_M = 14.0  # its width
+_MANY = 4096
 
 Scalar = Float[Array, ""]
 
@@ -117,6 +119,7 @@ def new_street(key: Array) -> Street:
     )
 
 
+@functools.partial(jax.jit, static_argnums=3)
 def draws(street: Street, family: int, number: Int[Array, "*n"], count: int) -> Float[Array, "count *n"]:
     """Uniform numbers that belong to each numbered member of a family of things."""
     key = jax.random.fold_in(street.key, family)
@@ -135,7 +138,7 @@ def natural(street: Street) -> Street:
         leafy=between(u[4], 0.4, 1),
         cluttered=between(u[5], 0.1, 0.9),
         rounded=between(u[6], 0.7, 1),
-        glass=0.22 * u[7],
+        glass=0.12 * u[7],
         grazing_rad=0.025 * u[8] ** 2,
         roof_m=jnp.where(u[9] < 0.3, between(u[9] / 0.3, 1.2, 1.9), 0),
         dimming=between(u[10], -0.2, 0.9),
@@ -144,7 +147,9 @@ def natural(street: Street) -> Street:
 
 
 def wave(angle_rad: Array) -> tuple[Array, Array]:
-    """The sine and cosine. Every ray needs dozens, and on a CPU this is ten times as fast as XLA's."""
+    """The sine and cosine. Every ray needs dozens. On a CPU a series is ten times as fast, and slower to compile."""
+    if jnp.size(angle_rad) < _MANY:
+        return jnp.sin(angle_rad), jnp.cos(angle_rad)
     sine, cosine = sine_cosine(angle_rad / 2 - jnp.pi * jnp.round(angle_rad / (2 * jnp.pi)))
     return 2 * sine * cosine, 1 - 2 * sine * sine
 
@@ -163,6 +168,7 @@ def road_place(street: Street, x_m: Array, y_m: Array) -> tuple[Array, Array]:
     return x_m + (y_m - centre_m) * slope * cosine2, (y_m - centre_m) * jnp.sqrt(cosine2)
 
 
+@jax.jit  # so that its many calls are traced once
 def ground_m(street: Street, x_m: Array, y_m: Array) -> Array:
     """The land's height: hills along the road, and banks beside it that leave room for side streets."""
     (along_m, left_m), nature, block_m = road_place(street, x_m, y_m), street.nature, LOT_M * LOTS_PER_BLOCK
@@ -182,6 +188,7 @@ def pitch_rad(street: Street, along_m: Array, heading: Array) -> Array:
     return -street.nature.grade * jnp.cos(_hill_phase(street, along_m)) * jnp.cos(heading)
 
 
+@jax.jit
 def locate(
     street: Street, along_m: Array, left_m: Array, up_m: Array | float = 0.0
 ) -> tuple[Float[Array, "... 3"], Array]:

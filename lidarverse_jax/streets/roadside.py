@@ -130,12 +130,14 @@ def _clutter(street: Street, along_m: Scalar) -> tuple[Solids, Solids]:
     paved, along_m = ~side_street(street, lot), (lot + place) * LOT_M
     width_m, height_m = between(wide**3, 0.12, 1.6), between(high**2, 0.9, 2.8)
     left_m = street.kerb_offset_m + between(across, 0.4 + width_m / 4, street.pavement_m)
-    stood = locate(street, along_m, side * left_m, height_m / 2)
-    furniture = solids(*stood, (width_m, 0.1 + width_m / 2, height_m), paved & (there < street.nature.cluttered / 2))
+    stood_m, heading = locate(street, along_m, side * left_m, height_m / 2)
+    furniture = solids(
+        stood_m, heading, (width_m, 0.1 + width_m / 2, height_m), paved & (there < street.nature.cluttered / 2)
+    )
     left_m = street.kerb_offset_m + street.pavement_m + 0.7 + back**2 * street.setback_m
     size_m = between(long**2, 1.2, 7), between(wide, 1.1, 2), between(high, 1.4, 3.6)
-    grown = locate(street, (lot + 1 - place) * LOT_M, side * left_m, size_m[2] / 5)
-    return furniture, solids(*grown, size_m, paved & (grows < street.nature.cluttered))
+    grown_m, heading = locate(street, (lot + 1 - place) * LOT_M, side * left_m, size_m[2] / 5)
+    return furniture, solids(grown_m, heading, size_m, paved & (grows < street.nature.cluttered))
 
 
 def fixtures(street: Street, along_m: Scalar) -> tuple[Solids, Solids]:

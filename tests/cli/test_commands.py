@@ -106,6 +106,12 @@ def test_the_python_examples_run(page, tmp_path, monkeypatch, street):
     assert len(run_examples(page)["future"]) == len(lv.read_drive("out")) == 10
 
 
+def test_the_example_policy_drives(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = run_examples("docs/driving.md")
+    assert (names["truncated"], names["driven_m"] > 1, Path("drive.gif").is_file()) == (True, True, True)
+
+
 def test_the_examples_of_the_controls_run():
     names = run_examples("docs/controls.md")
     assert [len(names[name]) for name in ("left", "edited", "staged", "scans")] == [8, 2, 5, 4]

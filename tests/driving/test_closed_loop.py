@@ -7,7 +7,7 @@ import jax
 import numpy as np
 import pytest
 from gymnasium.utils.env_checker import check_env
-from toy import CONFIG, random_networks
+from toy import CONFIG, logged, random_networks
 
 import lidarverse_jax as lv
 from lidarverse_data.poses import invert
@@ -23,8 +23,10 @@ from lidarverse_jax.models.config import Sampler
 from lidarverse_jax.objectives.planning import features_of
 from lidarverse_jax.simulation.course import Scheduler
 from lidarverse_jax.simulation.frames import frames_of, stack_sweeps
+from lidarverse_jax.training import recipes, run
 from lidarverse_jax.training.sources import Clip
 from lidarverse_jax.training.trip_examples import Trips
+from lidarverse_jax.weights import package
 
 SENSOR = CONFIG.sensor
 DIT = dataclasses.replace(CONFIG.dit, ego_state=True)
@@ -147,3 +149,18 @@ def test_the_protocols_score_every_policy(model, protocol):
 def test_a_model_with_no_planner_says_so():
     with pytest.raises(lv.InputError, match="has no planner"):
         policies.Planner(lv.load("raycast"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("joint", [False, True])
+def test_the_planner_trains_in_the_one_loop_and_the_world_model_only_if_asked(model, tmp_path, joint):
+    package.write_package(tmp_path / "start", TINY, package.tensors_of(model.networks))
+    settings = [f"start={tmp_path / 'start'}", "order=planner", "steps=40", "batch=4", "sensor_turns=(0,)"]
+    settings += ["stages.planner.model={'planner': {'sensor_id': 0}}", "optimizer.warmup_steps=0"]
+    settings += ["optimizer.learning_rate=1e-2", "optimizer.ema=none", "reuse.passes=40"]  # one batch, learnt by heart
+    clips = {"frames": 5, "known_frames": (1,), "geometry_shares": (1.0, 0.0, 0.0)}
+    settings += [f"examples.settings.world_clips={clips}", "objective.settings.world_loss={}"] * joint
+    trained = lv.load(run.train(recipes.load_recipe("drivelaw", settings), tmp_path / "run"))
+    first, *_, last = logged(tmp_path / "run")
+    assert all(last[name] < 0.8 * first[name] for name in ("loss", "ego_status/loss"))
+    assert jax.tree.all(jax.tree.map(np.array_equal, trained.networks["dit"], model.networks["dit"])) != joint

@@ -188,7 +188,7 @@ def test_a_dry_run_counts_what_a_device_holds(lidarverse):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ("nothing", "debug, finetune, mini"),
+        ("nothing", "debug, drivelaw, finetune, mini"),
         ("debug --set stepz=3", "Did you mean 'steps'"),
         ("debug --set stages.teachr.steps=3", "Did you mean 'stages.teacher.steps'"),
         ("debug --set optimizer.learning_rte=1", "optimizer.learning_rate'"),

@@ -172,3 +172,13 @@ def test_prepare_then_train_on_pandaset_and_kitti_mixed(lidarverse, samples, tmp
     assert np.mean(toy.losses(tmp_path / "run")[-5:], axis=0)[1] < 0.7 * toy.losses(tmp_path / "run")[0][1]
     with pytest.raises(lv.InputError, match="trained with data="):
         run.train(recipes.load_recipe(toy.__file__, [*settings, f"data={tmp_path}/a"]), tmp_path / "run")
+
+
+def test_train_prepares_the_drives_that_it_is_given(lidarverse, fleet, tmp_path):
+    given = "train", toy.__file__, tmp_path / "fleet/0", "--set", "order=one", "--out"
+    before = files_in(tmp_path / "fleet")
+    assert "holds other files" in lidarverse(*given, tmp_path / "fleet")[2]
+    assert files_in(tmp_path / "fleet") == before
+    for _ in "trains", "resumes":
+        assert lidarverse(*given, tmp_path / "run")[0] == 0
+    assert lv.load(tmp_path / "run/models/one").trained_on == (fleet["train"][0].label,)

@@ -1,7 +1,7 @@
 """A PDMS-style score: the terms of NAVSIM's (Dauner et al., 2024), on other scenes and with another controller."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Bool
@@ -30,7 +30,7 @@ class Driven(NamedTuple):
         return not self.on_road[frame] or abs(self.route.find(self.vehicles[frame].place_m)[1]) > _OUT_OF_LANE_M
 
 
-def _bearing_rad(vehicle: Vehicle, boxes: Boxes, index: int) -> float:
+def _bearing_rad(vehicle: Vehicle, boxes: Boxes, index: np.intp) -> float:
     return abs(np.angle(vehicle.seen(complex(*boxes.world_from_box[index, :2, 3]))))
 
 
@@ -89,7 +89,7 @@ def pdms_style(driven: Driven, expert_m: float) -> dict[str, float]:
     unhurt, on_road, own_m = no_collision(driven), driven.on_road.all(), safe_progress_m(driven)
     progress = own_m / best_m if (best_m := max(own_m, expert_m)) > _SHORT_M else unhurt * on_road
     timely, gentle = time_to_collision(driven), comfort(driven.vehicles, driven.period_s)
-    terms = {
+    terms: dict[str, Any] = {
         "pdms_style": unhurt * on_road * (5 * progress + 5 * timely + 2 * gentle) / 12,
         "no_collision": unhurt,
         "drivable_area": on_road,
