@@ -59,21 +59,29 @@ def _flow(name: str, **changes: Any) -> dict[str, Any]:
 
 
 def _world_stages() -> dict[str, Any]:
-    """The rest of the controls and sensors, and then clips."""
-    streets = _streets(0.98, weather_share=0.25, trip_share=0.25)
-    controls = {
+    """Chains of single scans on the model's own geometry, then with the rest of the controls, and then clips."""
+    own = {"live": True, "lead_share": 0.0, "rough_share": 0.0, "prefill": False, "layout_share": (0.9, 0.3)}
+    shares = {"known_frames": (1, 1, 2, 3, 4, 7), "known_share": 0.45, "geometry_shares": (0.12, 0.8, 0.08)}
+    chains: dict[str, Any] = {
+        "objective": _flow("resampling:Resampling", sampler={"steps": 4, "visibility": "bidirectional", "frames": 2}),
+        "examples": _clips(8, spacing=5, **own, **shares),
+        "sensor_turns": (0, 0, 1),
+        "streets": _streets(1.0, swerve_share=0.15, trip_share=0.2),
+        "reuse": {"pool_batches": 100, "passes": 3},
+        "steps": 2400,
+        "batch": 4,
+        "accumulate": 0,
+        "optimizer": _muon(2.5e-3, 0.0),
+    }
+    streets = chains["streets"] | {"weather_share": 0.25}
+    controls = chains | {
         "model": {"dit": {"text_width": 384, "ego_state": True}, "text": {"motion_prompts": True}},
-        "objective": _flow("flow:Flow", sampler={"steps": 4, "visibility": "bidirectional", "frames": 2}),
-        "examples": _clips(1, known_share=0.0, geometry_shares=(0.27, 0.58, 0.15), lead_share=1.0),
         "sensor_turns": (0, 1, 0, 0, 1, 0, 0, 1, 0, 2),
         "streets": streets,
-        "reuse": {"pool_batches": 200, "passes": 6},
-        "steps": 4800,
-        "batch": 16,
-        "accumulate": 0,
-        "optimizer": _muon(2.5e-3, 0.7),
+        "steps": 4000,
+        "optimizer": _muon(2.5e-3, 0.8),
     }
-    clips = {"streets": streets | {"share": 1.0, "weather_share": 0.15}, "accumulate": 0}
+    clips = {"streets": streets | {"swerve_share": 0.4, "weather_share": 0.15}, "accumulate": 0}
     teacher = clips | {
         "objective": _flow("flow:Flow", sampler={"steps": 8, "visibility": "bidirectional", "frames": 5}),
         "examples": _clips(5),
@@ -93,7 +101,7 @@ def _world_stages() -> dict[str, Any]:
         "batch": 2,
         "optimizer": _muon(6e-4, 0.9),
     }
-    return {"controls": controls, "teacher": teacher, "causal": causal}
+    return {"chains": chains, "controls": controls, "teacher": teacher, "causal": causal}
 
 
 def _heads() -> dict[str, Any]:
@@ -189,10 +197,10 @@ def get_config() -> ConfigDict:
             "sensor_turns": (0, 0, 1),
             "streets": _streets(0.98),
             "reuse": {"pool_batches": 250, "passes": 6},
-            "steps": 9000,
+            "steps": 3000,
             "batch": 16,
             "accumulate": 0,
-            "optimizer": _muon(3e-3, 0.3),
+            "optimizer": _muon(3e-3, 0.0),
         },
     }
     stages |= _world_stages() | _heads()

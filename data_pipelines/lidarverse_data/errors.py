@@ -35,3 +35,15 @@ def optional(module: str, extra: str, purpose: str) -> Any:
         raise InputError(
             f"{purpose} needs {module.partition('.')[0]}. Install it: pip install 'lidarverse-jax[{extra}]'"
         ) from error
+
+
+def require_version(source: object, found: object, newest: int) -> None:
+    if found not in range(1, newest + 1):
+        raise InputError(
+            f"{source} has format version {found}; this release reads up to version {newest}. Upgrade lidarverse-jax."
+        )
+
+
+def require_seed(seed: int) -> None:
+    if not 0 <= seed < 2**32:
+        raise InputError(f"Got seed {seed}; expected 0 to {2**32 - 1}.")

@@ -23,7 +23,7 @@ from lidarverse_data.odometry import with_estimated_poses
 from lidarverse_data.poses import Pose, from_euler, invert, part_of
 from lidarverse_data.readers import open_drive
 from lidarverse_data.readers.files import Source
-from lidarverse_data.scan import Scan
+from lidarverse_data.scan import Scan, in_pixels
 from lidarverse_data.scene import NO_BOXES
 from lidarverse_data.sensor import Sensor
 from lidarverse_data.training_set import offline_tfds
@@ -88,7 +88,7 @@ def _sweeps(drive: Drive, run: range, left_out: dict[int, str]) -> Iterator[_Swe
         scan = drive.scan(frame := drive.frames[position])
         range_m, winner = scan.winners(sensor)
         if range_m.any():
-            images = [range_m] if scan.intensity is None else [range_m, np.pad(scan.intensity, (0, 1))[winner]]
+            images = [range_m] if scan.intensity is None else [range_m, in_pixels(scan.intensity, winner)]
             yield _Sweep(position, np.array(images, np.float32), start @ turn, start @ invert(end_from_start) @ turn)
         else:
             left_out.setdefault(frame, f"Frame {frame} of {drive.source} has no point that {sensor.name} could see.")

@@ -67,7 +67,7 @@ class Scan:
         (won,) = np.nonzero(miss_rad.astype(np.float32, copy=False) == least_rad.take(index))
         winner[index.take(won)] = won
         winner = winner[:-1].reshape(sensor.shape)
-        return np.pad(pixel.range_m, (0, 1)).astype(np.float32).take(winner), winner
+        return in_pixels(pixel.range_m, winner).astype(np.float32), winner
 
     def range_image(self, sensor: Sensor) -> Float[np.ndarray, "h w"]:
         """Each pixel takes the point closest to its ray; the nearest in range would fatten what stands in front.
@@ -104,3 +104,8 @@ def nearest_pixels(among: Bool[np.ndarray, "h w"]) -> tuple[np.ndarray, np.ndarr
         ..., margin:-margin
     ]
     return row, (column - margin) % columns
+
+
+def in_pixels(values: np.ndarray, winner: Int[np.ndarray, "h w"]) -> np.ndarray:
+    """A value for each point as an image, from `Scan.winners`. A pixel with no return is 0."""
+    return np.pad(values, (0, 1)).take(winner)

@@ -11,7 +11,7 @@ import numpy as np
 from etils import epath
 from jaxtyping import Float
 
-from lidarverse_data.errors import InputError, reading
+from lidarverse_data.errors import InputError, reading, require_version
 from lidarverse_data.poses import Sweep
 from lidarverse_data.scene import Boxes, Map
 from lidarverse_data.sensor import Sensor
@@ -76,11 +76,7 @@ class TrainingSet:
         self.folder = epath.Path(folder).expanduser()
         with reading(self.folder / INDEX, "the index of a training set, from `lidarverse prepare`"):
             index = json.loads((self.folder / INDEX).read_bytes())
-            if index["format_version"] != FORMAT_VERSION:
-                raise InputError(
-                    f"{folder} has format version {index['format_version']}; this release reads "
-                    f"version {FORMAT_VERSION}. Upgrade lidarverse-jax."
-                )
+            require_version(folder, index["format_version"], FORMAT_VERSION)
             self.splits: dict[str, list[dict[str, Any]]] = index["splits"]
             self.sensors, self._stored = tuple(map(Sensor.from_json, index["sensors"])), self.folder / index["records"]
             self.fingerprint = hashlib.sha256(index["sha256"].encode()).hexdigest()[:16]

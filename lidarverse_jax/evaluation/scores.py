@@ -13,7 +13,7 @@ from lidarverse_data.compensation import as_measured
 from lidarverse_data.drive import Drive
 from lidarverse_data.geometry import lift, to_points
 from lidarverse_data.poses import Pose, Sweep, invert, transform
-from lidarverse_data.scan import Scan
+from lidarverse_data.scan import Scan, in_pixels
 from lidarverse_jax.evaluation.metrics import birds_eye, clouds, images, support, temporal
 
 Images = Float[np.ndarray, "t h w"]
@@ -79,7 +79,7 @@ class Scored:
     def __init__(self, scan: Scan, drive: Drive, position: int) -> None:
         self._drive, self.sensor = drive[position], sensor_of(drive)
         self.range_m, winner = scan.winners(self.sensor)
-        self.intensity = None if scan.intensity is None else np.pad(scan.intensity, (0, 1))[winner]
+        self.intensity = None if scan.intensity is None else in_pixels(scan.intensity, winner)
 
     @property
     def pose(self) -> Pose:

@@ -21,7 +21,9 @@ Numbers = Float[Array, "b draws poses 3"]
 
 STATUS = 4 + len(COMMANDS)
 _AHEAD_S = PLAN_STEP_S * np.arange(1, PLAN_POSES + 1, dtype=np.float32)[:, None]
-_SPREAD = ([8, 3, 0.4] * (_AHEAD_S / _AHEAD_S[-1]) ** [1.7, 1.7, 1]).astype(np.float32)  # about the plans' own
+_SPREAD = (np.array([8, 3, 0.4]) * (_AHEAD_S / _AHEAD_S[-1]) ** [1.7, 1.7, 1]).astype(
+    np.float32
+)  # about the plans' own
 
 
 @dataclasses.dataclass(frozen=True)

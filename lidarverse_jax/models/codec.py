@@ -82,9 +82,13 @@ def decode(
 ) -> tuple[Clips, Ring]:
     """The result is neither clamped nor gated: it is what the voxel cache takes."""
     pixels, ring = decode_pixels(config, tokenizer, latents, stream)
+    return from_pixels(config, pixels), ring
+
+
+def from_pixels(config: ModelConfig, pixels: Float[Array, "b t rows columns c"]) -> Clips:
     x, logit = pixels[..., 0], pixels[..., 1]
     range_m = jnp.where((logit >= 0) & (x > -1 + 1e-5), to_metres(config, x), 0)
-    return shaded(range_m, to_shade(pixels[..., 2])) if config.tokenizer.intensity else range_m, ring
+    return shaded(range_m, to_shade(pixels[..., 2])) if config.tokenizer.intensity else range_m
 
 
 def intensity_error(decoded: Float[Array, "*shape c"], true: Float[Array, "*shape c"]) -> Float[Array, "*shape"]:

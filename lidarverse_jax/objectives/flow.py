@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
 import jax
@@ -27,6 +28,17 @@ class LatentClips(NamedTuple):
     # Only a pixel loss needs these: what `clean` encodes, and which of its returns the layout shows.
     range_m: Clips | None = None
     in_layout: Bool[Array, "b t rows columns"] | None = None
+    live: Any = None  # what an objective needs that draws the geometry itself
+
+
+class Attempt(NamedTuple):
+    loss: Float[Array, ""]
+    logs: Logs
+    estimate: Latents
+    decoded: Float[Array, "b t rows columns c"] | None
+
+
+Denoiser = Callable[[Latents, Float[Array, "b t"], Array], Latents]
 
 
 def mean_over(frames: Bool[Array, "b t"], values: Float[Array, "b t ..."]) -> Float[Array, ""]:
@@ -54,11 +66,11 @@ class Flow:
     error_scale: float = 0.0
 
     def pixel_error(
-        self, config: ModelConfig, tokenizer: Variables, estimate: Latents, clips: LatentClips
+        self, config: ModelConfig, decoded: Float[Array, "b t rows columns c"], clips: LatentClips
     ) -> Float[Array, "b t"]:
         if clips.range_m is None or clips.in_layout is None:
             raise InputError("pixel_weight is set, and the examples hold only latents. Set their `pixels` too.")
-        (decoded, _), true = codec.decode_pixels(config, tokenizer, estimate), codec.to_pixels(config, clips.range_m)
+        true = codec.to_pixels(config, clips.range_m)
         off, returned = (decoded - true)[..., 0], true[..., 1]
         error = jnp.where(clips.in_layout, self.layout_weight, returned) * surfaces.distance(off, self.error_scale)
         error += self.slope_weight * surfaces.slope_error(off, returned, self.error_scale) if self.slope_weight else 0
@@ -101,22 +113,33 @@ class Flow:
         dit = dit_of(config)
         return clean_estimate(dit, noisy, sigma, self.predict(DiT(dit), variables, noisy, sigma, clips, key))
 
-    def loss(self, config: ModelConfig, networks: Networks, clips: LatentClips, key: Array) -> tuple[Array, Logs]:
+    def attempt(
+        self, config: ModelConfig, tokenizer: Variables, denoise: Denoiser, clips: LatentClips, key: Array
+    ) -> Attempt:
+        """Noise the clips, and score what `denoise(noisy, sigma, key)` makes of them."""
         level_key, pure_key, noise_key, predict_key = jax.random.split(key, 4)
         clean, unknown = clips.clean, ~clips.conditions.known
         level = shift_level(jax.nn.sigmoid(jax.random.normal(level_key, (len(clean), 1))), self.sampler.shift)
         level = jnp.where(jax.random.bernoulli(pure_key, self.pure_noise_share, level.shape), 1, level)
         sigma = level * unknown
-        estimate = self.estimate(config, networks["dit"], noised(clean, sigma, noise_key), sigma, clips, predict_key)
+        estimate = denoise(noised(clean, sigma, noise_key), sigma, predict_key)
 
         error = jnp.square(estimate - clean)
         logs = {"clean_error": mean_over(unknown, error)}
         # An error in the clean latents is sigma times that in the velocity.
         total = mean_over(unknown, error.mean((2, 3, 4)) / (level**2 if self.error_in == "velocity" else 1))
+        decoded = None
         if self.pixel_weight:
-            logs["pixel_error"] = mean_over(unknown, self.pixel_error(config, networks["tokenizer"], estimate, clips))
+            decoded, _ = codec.decode_pixels(config, tokenizer, estimate)
+            logs["pixel_error"] = mean_over(unknown, self.pixel_error(config, decoded, clips))
             total += self.pixel_weight * logs["pixel_error"]
-        return total, logs
+        return Attempt(total, logs, estimate, decoded)
+
+    def loss(self, config: ModelConfig, networks: Networks, clips: LatentClips, key: Array) -> tuple[Array, Logs]:
+        def denoise(noisy: Latents, sigma: Array, key: Array) -> Latents:
+            return self.estimate(config, networks["dit"], noisy, sigma, clips, key)
+
+        return self.attempt(config, networks["tokenizer"], denoise, clips, key)[:2]
 
     def validate(self, config: ModelConfig, networks: Networks, clips: LatentClips, key: Array) -> Sample:
         """The clip's unknown frames, sampled from noise, beside the tokenizer's reconstruction of the true ones."""

@@ -59,7 +59,7 @@ def with_static_memory(config: ModelConfig) -> ModelConfig:
     return dataclasses.replace(config, conventions=dataclasses.replace(config.conventions, drop_moving=True))
 
 
-def _blocks(frames: int) -> tuple[Int[np.ndarray, "blocks 4"], Bool[np.ndarray, "blocks 4"]]:
+def blocks_of(frames: int) -> tuple[Int[np.ndarray, "blocks 4"], Bool[np.ndarray, "blocks 4"]]:
     """The frames of each block, and which are valid: the first block has one."""
     if frames % BLOCK_FRAMES != 1:
         raise InputError(f"The clips have {frames} frames; a rollout needs whole blocks: 5, 9, 13 and so on.")
@@ -87,7 +87,7 @@ def roll_out(
 ) -> tuple[Rollout, RangeImages]:
     """Each block takes `steps` steps down the ladder, and its estimate there is its result."""
     own, dit = jax.tree.map(lambda x: x[0], episode), dit_of(config)
-    (index, valid), levels = _blocks(len(own.known)), jnp.asarray(ladder(config.sampler))
+    (index, valid), levels = blocks_of(len(own.known)), jnp.asarray(ladder(config.sampler))
     config = dataclasses.replace(with_static_memory(config), decoder_frames=min(config.decoder_frames, len(own.known)))
     unused: Any = None  # the parts of the step that are used here do not read it
     weights, (stream_key, noise_key) = step.Weights(networks["tokenizer"], unused), jax.random.split(key)
@@ -127,7 +127,7 @@ def roll_out(
 
 def replay(config: ModelConfig, student: Variables, made: Rollout, *, segment_blocks: int, unit: Unit) -> Latents:
     """The last step of each block again. Gradients pass through the K/V within a segment of generated blocks only."""
-    dit, (index, valid) = dit_of(config), _blocks(made.known.shape[1])
+    dit, (index, valid) = dit_of(config), blocks_of(made.known.shape[1])
     generated = jnp.cumsum(~made.known[0, index].all(axis=1))
     opens_segment = (generated <= 1) | ((generated - 1) % segment_blocks == 0)
 

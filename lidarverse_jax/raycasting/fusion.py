@@ -7,7 +7,7 @@ import numpy as np
 from scipy import ndimage
 
 from lidarverse_data.geometry import in_range
-from lidarverse_data.scan import Scan, nearest_pixels
+from lidarverse_data.scan import Scan, in_pixels, nearest_pixels
 from lidarverse_jax.raycasting.raycast import Cast, Image, Raycaster
 
 _ALIKE = 0.15  # two ranges within this share of each other are of one surface
@@ -32,7 +32,7 @@ def fuse(caster: Raycaster, frame: int, cast: Cast, generated: Scan) -> Cast:
     (generated_m, winner), is_open = generated.winners(caster.sensor), (cast.range_m == 0) & ~cast.shut
     added_m = _joined(cast.range_m, generated_m) * is_open
     is_added = in_range(caster.sensor, added_m) & ~caster.saw_through(frame, added_m, _SLACK_M)
-    made = np.float32(0) if generated.intensity is None else np.pad(generated.intensity, (0, 1))[winner]
+    made = np.float32(0) if generated.intensity is None else in_pixels(generated.intensity, winner)
     intensity = None if cast.intensity is None else np.where(is_open, made, cast.intensity)
     return Cast(np.where(is_added, added_m, cast.range_m), intensity, cast.measured & ~is_open, cast.shut)
 

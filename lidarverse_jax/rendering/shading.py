@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from lidarverse_data.poses import namespace
-from lidarverse_data.scan import Scan
+from lidarverse_data.scan import Scan, in_pixels
 from lidarverse_data.sensor import Sensor
 
 BRIGHTEST = 255
@@ -39,7 +39,7 @@ def to_intensity(shade: Int[Any, "*n"]) -> Float[Any, "*n"]:
 
 def shaded_image(scan: Scan, sensor: Sensor) -> Float[np.ndarray, "h w"]:
     range_m, winner = scan.winners(sensor)
-    return shaded(range_m, 0 if scan.intensity is None else np.pad(to_shade(scan.intensity), (0, 1))[winner])
+    return shaded(range_m, 0 if scan.intensity is None else in_pixels(to_shade(scan.intensity), winner))
 
 
 def scan_of(sensor: Sensor, range_m: Float[np.ndarray, "h w"], *, measured: bool, has_shade: bool) -> Scan:

@@ -14,7 +14,7 @@ import safetensors.numpy
 
 from lidarverse_data import folders
 from lidarverse_data.edits import Edit
-from lidarverse_data.errors import InputError, reading
+from lidarverse_data.errors import InputError, reading, require_version
 from lidarverse_data.poses import Sweep
 from lidarverse_data.scene import Boxes
 from lidarverse_data.sensor import Sensor
@@ -86,11 +86,7 @@ def read_state(path: str | os.PathLike[str], model: Model, shapes: Callable[[int
     """`shapes(voxels, actors)` gives the state that the simulator has for those capacities."""
     with reading(path, _EXPECTED):
         file, description = _open(Path(path))
-        if description["format_version"] != FORMAT_VERSION:
-            raise InputError(
-                f"{path} has format version {description['format_version']}; this release reads "
-                f"version {FORMAT_VERSION}. Upgrade lidarverse-jax."
-            )
+        require_version(path, description["format_version"], FORMAT_VERSION)
         if description["model_fingerprint"] != model.fingerprint:
             raise InputError(
                 f"{path} was saved with {description['model']} ({description['model_fingerprint']}), and this "

@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from lidarverse_data.drive import Drive, no_scans
-from lidarverse_data.errors import InputError
+from lidarverse_data.errors import InputError, require_seed
 from lidarverse_data.poses import from_euler
 from lidarverse_data.scene import CLASSES, Boxes, overlapping
 from lidarverse_data.selection import Selection, frame_numbers
@@ -101,8 +101,7 @@ _broken = jax.jit(broken)
 def stage(model: Model, graph: SceneGraph, frames: Selection, sensor: Sensor, seed: int = 0) -> Drive:
     """A scene with no scans and no map, to generate along. The graph describes frame 0."""
     wanted, slots = frame_numbers(frames), graph.slots()
-    if not 0 <= seed < 2**32:
-        raise InputError(f"Got seed {seed}; expected 0 to {2**32 - 1}.")
+    require_seed(seed)
     times_s = np.arange(wanted[-1] + 1) / sensor.rate_hz
     layout, count = _chosen(model, slots, times_s, seed), len(graph.ids)
     place_m, yaw_rad = (part[wanted[0] :] for part in _ways(layout, times_s))

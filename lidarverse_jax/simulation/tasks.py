@@ -15,7 +15,7 @@ from lidarverse_data.actions import Actions
 from lidarverse_data.calibration import calibrated, sensor_of
 from lidarverse_data.compensation import as_measured, as_recorded
 from lidarverse_data.drive import Drive
-from lidarverse_data.errors import InputError
+from lidarverse_data.errors import InputError, require_seed
 from lidarverse_data.ground import on_ground
 from lidarverse_data.odometry import with_estimated_poses
 from lidarverse_data.poses import from_euler, invert
@@ -159,8 +159,7 @@ def whole_blocks(simulator: Simulator, route: Drive, known: int, vector_map: Map
 
 def run_record(model: Model, route: Drive, output: Sensor, options: Options) -> dict[str, Any]:
     """What tells one simulation from another. Options that the model cannot follow are refused here, before it runs."""
-    if not 0 <= options.seed < 2**32:
-        raise InputError(f"Got seed {options.seed}; expected 0 to {2**32 - 1}.")
+    require_seed(options.seed)
     text = options.text
     if text is not None or options.motion_prompt:
         if model.config is None:

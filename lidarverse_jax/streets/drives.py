@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from lidarverse_data.drive import Drive
-from lidarverse_data.errors import InputError
+from lidarverse_data.errors import InputError, require_seed
 from lidarverse_data.poses import Sweep, invert
 from lidarverse_data.scan import Scan
 from lidarverse_data.scene import Boxes, Map
@@ -51,8 +51,7 @@ def scanned(street: road.Street, sensor: Sensor, frame: int, sweep: Sweep | None
 
 
 def seed_key(seed: int) -> jax.Array:
-    if not 0 <= seed < 2**32:
-        raise InputError(f"Got seed {seed}; expected 0 to {2**32 - 1}.")
+    require_seed(seed)
     return jax.random.key(seed)
 
 

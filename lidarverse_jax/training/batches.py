@@ -35,7 +35,9 @@ def example_maker(config: ModelConfig, examples: Any, mesh: Mesh, batch: int, mi
 
         def one(tokenizer: Any, clip: Any, key: jax.Array) -> Any:
             key, street_key = jax.random.split(key)
-            clip = clip or street_clip(config, examples.frames, street_key, mix, lead_frames(examples))
+            clip = clip or street_clip(
+                config, examples.frames, street_key, mix, lead_frames(examples), getattr(examples, "spacing", 0)
+            )
             return examples(config, tokenizer, clip, key, batch_key)
 
         return sharding.map_examples(mesh, one)(tokenizer, clips, jax.random.split(key, batch))

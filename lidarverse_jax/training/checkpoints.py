@@ -9,7 +9,7 @@ import numpy as np
 import orbax.checkpoint as ocp
 from etils import epath
 
-from lidarverse_data.errors import InputError
+from lidarverse_data.errors import InputError, require_version
 from lidarverse_jax.training import arrays, hosts
 from lidarverse_jax.training.step import TrainState
 
@@ -76,11 +76,7 @@ class Checkpoints:
     def _read(self, step: int, shapes: TrainState) -> TrainState:
         path, reader = self.folder / str(step), ocp.StandardCheckpointer()
         description: Any = reader.metadata(path).custom_metadata
-        if description["format_version"] != FORMAT_VERSION:
-            raise InputError(
-                f"{path} has format version {description['format_version']}; this release reads "
-                f"version {FORMAT_VERSION}. Upgrade lidarverse-jax."
-            )
+        require_version(path, description["format_version"], FORMAT_VERSION)
         wanted = arrays.named(shapes)
         if odd := wanted.keys() ^ description["sums"].keys():
             raise InputError(f"{path} and the objective differ in {min(odd)}; expected the objective that wrote it.")

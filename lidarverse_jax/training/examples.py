@@ -20,6 +20,7 @@ from lidarverse_jax.models.config import ModelConfig
 from lidarverse_jax.models.dit import Conditions
 from lidarverse_jax.models.ego import ego_state
 from lidarverse_jax.objectives.flow import LatentClips
+from lidarverse_jax.objectives.resampling import Live
 from lidarverse_jax.objectives.rollout import Episode, with_static_memory
 from lidarverse_jax.rendering.points import RangeImages, nearer
 from lidarverse_jax.rendering.shading import shade_of, shaded
@@ -195,12 +196,16 @@ class ConditionedClips(Episodes):
 
     pixels: bool = False  # also keep the scans, for a loss on decoded pixels
     shaped_share: float = 0.0  # clips with a layout whose geometry shows its objects, as it does those with a shape
+    live: bool = False  # leave the rolling geometry to the objective; see `Resampling`
+    # If set, they are single scans up to so many frames apart. All are to be made, and known ones then enter the cache.
+    spacing: int = 0
 
     def __call__(self, config: ModelConfig, tokenizer: Variables, clip: Clip, key: Array, batch_key: Array) -> tuple:
         key, noise_key = jax.random.split(key)
         e = self.episode(config, clip, key, batch_key)
         range_m, geometry_m, roll = e.scans.range_m, e.frozen_m, with_static_memory(config).memory.rolling_geometry
-        if self.geometry_shares[1] and (self.frames > 1 or clip.lead):
+        range_m = clip.scans.range_m if self.spacing else range_m
+        if self.geometry_shares[1] and (self.frames > 1 or clip.lead) and not self.live:
             made = e.scans._replace(range_m=self.roughened(range_m, jax.random.fold_in(key, 7)))
             geometry_m = jax.lax.cond(e.rolling, roll, lambda *_: e.frozen_m, e.world, made)
         in_layout = e.use_layout & (e.layout_m > 0) & (jnp.abs(e.layout_m - range_m) < _LAYOUT_SLACK_M)
@@ -212,8 +217,13 @@ class ConditionedClips(Episodes):
                 & jax.random.bernoulli(jax.random.fold_in(key, 5), self.shaped_share)
             )
             geometry_m = nearer(geometry_m, range_m * shown)
-        images = [range_m, e.layout_m] + [geometry_m] * (self.geometry_shares[0] < 1)
+        images = [range_m, e.layout_m] + [geometry_m] * (self.geometry_shares[0] < 1 and not self.live)
         latents = encoded(config, tokenizer, jnp.stack(images), noise_key)
         given = latents[1] * e.use_layout, latents[-1] * e.use_geometry, e.known, jnp.int32(config.sensor_id)
         told = Conditions(*given, e.text, e.ego)
-        return LatentClips(latents[0], told, *(range_m, in_layout) * self.pixels)
+        clips = LatentClips(latents[0], told, *(range_m, in_layout) * self.pixels)
+        if not self.live:
+            return clips
+        live = Live(e.scans._replace(valid=e.known), geometry_m, e.use_geometry, e.rolling)
+        told = told._replace(known=e.known & False, ego=None) if self.spacing else told
+        return clips._replace(conditions=told._replace(geometry=None), live=live)  # type: ignore[arg-type]

@@ -14,7 +14,7 @@ from typing import Any, Literal
 from flax.traverse_util import flatten_dict
 
 import lidarverse_configs
-from lidarverse_data.errors import InputError, reading
+from lidarverse_data.errors import InputError, reading, require_seed
 from lidarverse_jax.models.config import ModelConfig
 from lidarverse_jax.models.dit import Saved
 from lidarverse_jax.objectives.optimizers import OptimizerConfig
@@ -85,8 +85,7 @@ class Recipe:
     def __post_init__(self) -> None:
         if not self.order or len(set(self.order)) < len(self.order) or not set(self.order) <= self.stages.keys():
             raise InputError(f"order is {self.order}; expected stages among {sorted(self.stages)}, each once.")
-        if not 0 <= self.seed < 2**32:
-            raise InputError(f"seed is {self.seed}; expected 0 to {2**32 - 1}.")
+        require_seed(self.seed)
         names = "checkpoint_every", "log_every", "validate_every", "cpu_devices", "validation_batches"
         counts = {name: getattr(self, name) for name in names}
         for name, stage in self.stages.items():

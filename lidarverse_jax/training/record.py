@@ -7,7 +7,7 @@ from typing import Any
 from etils import epath
 from flax.traverse_util import flatten_dict
 
-from lidarverse_data.errors import InputError, reading
+from lidarverse_data.errors import InputError, reading, require_version
 from lidarverse_jax.training import hosts
 from lidarverse_jax.training.checkpoints import Checkpoints
 from lidarverse_jax.training.plans import Plan
@@ -54,11 +54,7 @@ def claim(root: epath.Path, recipe: Recipe, plans: list[Plan], fingerprints: dic
     if path.exists():
         with reading(path, "the recipe of the run to resume"):
             earlier = json.loads(path.read_text())
-            if earlier["format_version"] != FORMAT_VERSION:
-                raise InputError(
-                    f"{root} has format version {earlier['format_version']}; this release reads "
-                    f"version {FORMAT_VERSION}. Upgrade lidarverse-jax."
-                )
+            require_version(root, earlier["format_version"], FORMAT_VERSION)
             started = [name for name in earlier["recipe"]["order"] if has_started(root, name)]
             old, new = (_binding(earlier, started), _binding(record, started)) if started else ({}, {})
         for key in sorted(old.keys() | new.keys()):

@@ -65,10 +65,13 @@ def _led(clip: Clip, lead: int) -> Clip:
     return clip._replace(scans=scans, lead=before) if lead else clip
 
 
-def frame_numbers(frames: int, lead: int, amid_share: float, key: Array) -> Array:
+def frame_numbers(frames: int, lead: int, amid_share: float, key: Array, spacing: int = 0) -> Array:
     """A street's lead is spread over up to 2 s, and ends as many frames before the clip as a block is long, at most."""
-    newest, spacing, amid, ahead = jax.random.uniform(key, (4,))
-    gaps = (1 + 4 * spacing) * jnp.arange(lead)[::-1]
+    if spacing:
+        numbers = jnp.cumsum(jax.random.randint(key, (frames,), 1, spacing + 1))
+        return numbers - numbers[frames // 2]
+    newest, spread, amid, ahead = jax.random.uniform(key, (4,))
+    gaps = (1 + 4 * spread) * jnp.arange(lead)[::-1]
     before = -1 - jnp.floor(BLOCK_FRAMES * newest) - gaps + (amid < amid_share) * ahead * (gaps.max(initial=0) + frames)
     return jnp.concatenate([jnp.round(before).astype(jnp.int32), jnp.arange(frames)])
 
@@ -83,7 +86,9 @@ def _street_text(config: ModelConfig, facts: Array, poses: Array, seed: Array) -
     return _text(config, weather.caption(np.asarray(facts), random), np.asarray(poses), random)
 
 
-def street_clip(config: ModelConfig, frames: int, key: Array, mix: Streets = Streets(), lead: int = 0) -> Clip:
+def street_clip(
+    config: ModelConfig, frames: int, key: Array, mix: Streets = Streets(), lead: int = 0, spacing: int = 0
+) -> Clip:
     street = road.new_street(key)
     murky, foggy, strength, swerves, sharpness, natural, driven = road.draws(street, 10, jnp.int32(0), 7)
     street = jax.lax.cond(natural < mix.natural_share, road.natural, lambda plain: plain, street)
@@ -93,7 +98,10 @@ def street_clip(config: ModelConfig, frames: int, key: Array, mix: Streets = Str
         swerve_per_m=(swerves < mix.swerve_share) * (2 * sharpness - 1) * sharpest_per_m,
         swerve_at_s=jnp.float32(frames / 2 / config.sensor.rate_hz),
     )
-    numbers, rate_hz = frame_numbers(frames, lead, mix.amid_share, jax.random.fold_in(key, 3)), config.sensor.rate_hz
+    numbers, rate_hz = (
+        frame_numbers(frames, lead, mix.amid_share, jax.random.fold_in(key, 3), spacing),
+        config.sensor.rate_hz,
+    )
     sweeps = None
     if mix.trip_share:
         trip, own = trips.new_trip(street), (street, road.ego_sweep(street, numbers / rate_hz, 1 / rate_hz))
@@ -104,7 +112,11 @@ def street_clip(config: ModelConfig, frames: int, key: Array, mix: Streets = Str
     if not (config.text and config.dit):
         return clip
     like = jax.ShapeDtypeStruct((config.text.tokens, config.dit.text_width), jnp.float32)
-    given = weather.facts(street), clip.scans.sweeps.world_from_start, jax.random.bits(jax.random.fold_in(key, 2))
+    given = (
+        weather.facts(street),
+        clip.scans.sweeps.world_from_start[: 1 if spacing else None],
+        jax.random.bits(jax.random.fold_in(key, 2)),
+    )
     text = jax.pure_callback(functools.partial(_street_text, config), like, *given, vmap_method="sequential")
     return clip._replace(text=text, murky=murky < mix.weather_share)
 

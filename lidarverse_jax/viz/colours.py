@@ -9,7 +9,7 @@ from PIL import Image
 
 from lidarverse_data.drive import Drive
 from lidarverse_data.errors import InputError
-from lidarverse_data.scan import Scan
+from lidarverse_data.scan import Scan, in_pixels
 from lidarverse_data.sensor import Sensor
 
 Colouring = Literal["height", "intensity", "origin"]
@@ -62,4 +62,4 @@ def scan_picture(drive: Drive, scan: Scan, size: tuple[int, int]) -> Image.Image
     """The range image of a scan as it was measured."""
     assert drive.sensor is not None
     range_m, winner = scan.winners(drive.sensor)
-    return range_picture(range_m, drive.sensor, size, np.pad(paleness(drive, scan), (0, 1))[winner])
+    return range_picture(range_m, drive.sensor, size, in_pixels(paleness(drive, scan), winner))

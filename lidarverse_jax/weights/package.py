@@ -16,7 +16,7 @@ import safetensors.numpy
 from etils import epath
 from flax.traverse_util import flatten_dict, unflatten_dict
 
-from lidarverse_data.errors import InputError, reading
+from lidarverse_data.errors import InputError, reading, require_version
 from lidarverse_jax.models.config import ModelConfig, Precision
 from lidarverse_jax.models.initial import Networks
 from lidarverse_jax.weights import settings
@@ -178,11 +178,7 @@ def open_package(folder: epath.PathLike) -> Opened:
     root, tensors = epath.Path(folder), {}
     with reading(root / "config.json", "the config.json of a model package"):
         description = json.loads((root / "config.json").read_bytes())
-        if description["format_version"] != FORMAT_VERSION:
-            raise InputError(
-                f"{root} has format version {description['format_version']}; this release reads "
-                f"version {FORMAT_VERSION}. Upgrade lidarverse-jax."
-            )
+        require_version(root, description["format_version"], FORMAT_VERSION)
         config = settings.from_json(ModelConfig, description["model"], "model")
         hashes = dict(description["sha256"])
     for file, expected in hashes.items():

@@ -61,7 +61,8 @@ def test_the_pixel_error_weighs_returns_in_the_layout(mini):
     @jax.jit
     def error(true_m, in_layout):
         clips = LatentClips(latents, None, true_m, in_layout & (true_m > 0))
-        return Flow(layout_weight=10.0).pixel_error(mini.config, mini.networks["tokenizer"], latents, clips).sum()
+        decoded, _ = codec.decode_pixels(mini.config, mini.networks["tokenizer"], latents)
+        return Flow(layout_weight=10.0).pixel_error(mini.config, decoded, clips).sum()
 
     nearer_m = np.where(range_m > 5, range_m / 2, range_m)
     assert error(range_m, False) < 0.03

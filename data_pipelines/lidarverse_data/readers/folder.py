@@ -10,7 +10,7 @@ from lidarverse_data import clouds, trajectory
 from lidarverse_data.archives import open_arrays, read_json
 from lidarverse_data.calibration.order import one_sweep, sweeps_in
 from lidarverse_data.drive import Drive, no_scans
-from lidarverse_data.errors import InputError, reading
+from lidarverse_data.errors import InputError, reading, require_version
 from lidarverse_data.readers.files import Source, child, entries, itself, numbered, rows_for, stamps_in_names
 from lidarverse_data.readers.scene_file import boxes_and_map
 from lidarverse_data.scan import Scan
@@ -45,11 +45,7 @@ def _description(file: Path) -> dict[str, Any]:
         return {}
     with reading(file, "a JSON object"):
         content = dict(read_json(file))
-        if content.get("format_version", 1) > FORMAT_VERSION:
-            raise InputError(
-                f"{file} has format version {content['format_version']}; this release reads up to version "
-                f"{FORMAT_VERSION}. Upgrade lidarverse-jax."
-            )
+        require_version(file, content.get("format_version", 1), FORMAT_VERSION)
     return content
 
 
