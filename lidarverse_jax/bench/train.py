@@ -33,7 +33,7 @@ def bench_train(config: ModelConfig, *, frames: int, steps: int, saved: Saved) -
     state = learner.start(first_networks(config, {}, key, mesh))
 
     clean, layout, geometry = np.random.default_rng(0).standard_normal((3, frames, *config.latent_shape), np.float32)
-    clip = LatentClips._make((clean, Conditions(layout, geometry, np.zeros(frames, bool), np.int32(0)), None, None))  # type: ignore[arg-type]
+    clip = LatentClips(clean, Conditions(layout, geometry, np.zeros(frames, bool), np.int32(0)))  # type: ignore[arg-type]
     batch, advance = sharding.from_own_rows(mesh, count, [clip] * count), learner.jitted_step(state)
     losses, seconds = [], []
     for _ in range(steps + 2):

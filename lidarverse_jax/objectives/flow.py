@@ -114,7 +114,7 @@ class Flow:
         return clean_estimate(dit, noisy, sigma, self.predict(DiT(dit), variables, noisy, sigma, clips, key))
 
     def attempt(
-        self, config: ModelConfig, tokenizer: Variables, denoise: Denoiser, clips: LatentClips, key: Array
+        self, config: ModelConfig, networks: Networks, denoise: Denoiser, clips: LatentClips, key: Array
     ) -> Attempt:
         """Noise the clips, and score what `denoise(noisy, sigma, key)` makes of them."""
         level_key, pure_key, noise_key, predict_key = jax.random.split(key, 4)
@@ -130,7 +130,7 @@ class Flow:
         total = mean_over(unknown, error.mean((2, 3, 4)) / (level**2 if self.error_in == "velocity" else 1))
         decoded = None
         if self.pixel_weight:
-            decoded, _ = codec.decode_pixels(config, tokenizer, estimate)
+            decoded, _ = codec.decode_pixels(config, networks["tokenizer"], estimate)
             logs["pixel_error"] = mean_over(unknown, self.pixel_error(config, decoded, clips))
             total += self.pixel_weight * logs["pixel_error"]
         return Attempt(total, logs, estimate, decoded)
@@ -139,7 +139,7 @@ class Flow:
         def denoise(noisy: Latents, sigma: Array, key: Array) -> Latents:
             return self.estimate(config, networks["dit"], noisy, sigma, clips, key)
 
-        return self.attempt(config, networks["tokenizer"], denoise, clips, key)[:2]
+        return self.attempt(config, networks, denoise, clips, key)[:2]
 
     def validate(self, config: ModelConfig, networks: Networks, clips: LatentClips, key: Array) -> Sample:
         """The clip's unknown frames, sampled from noise, beside the tokenizer's reconstruction of the true ones."""

@@ -72,7 +72,7 @@ class Resampling(Flow):
                         return history.estimate(dit, variables, noisy, sigma, told, real)
                     return self.estimate(config, variables, noisy, sigma, block, key)
 
-                tried = self.attempt(config, networks["tokenizer"], denoise, block, key)
+                tried = self.attempt(config, networks, denoise, block, key)
                 return share * tried.loss, tried
 
             gradient, tried = jax.grad(loss, has_aux=True)(networks["dit"])

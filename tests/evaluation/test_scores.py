@@ -97,7 +97,9 @@ def test_windows_are_disjoint_span_no_gap_and_fit_short_drives(street):
 
 def test_intervals_cover_the_mean_95_times_in_100():
     draws = np.random.default_rng(0).normal(3, 1, (1000, 4, 1)) + np.zeros(5)  # a window's scans are alike
-    assert np.mean([low < 3 < high for _, (low, high) in map(tallies._mean, draws)]) == pytest.approx(0.95, abs=0.02)
+    assert np.mean([low < 3 < high for _, (low, high) in map(tallies.mean_with_interval, draws)]) == pytest.approx(
+        0.95, abs=0.02
+    )
 
 
 def test_set_distances_equal_their_definitions_at_any_size(monkeypatch):

@@ -211,6 +211,6 @@ def test_consistency_distillation_moves_a_student_onto_the_teachers_distribution
         told = Conditions(None, None, jnp.zeros((8, 1), bool), None)
         return LatentClips(clean + SPREAD * jax.random.normal(noise_key, clean.shape), told)
 
-    optimizer = OptimizerConfig(learning_rate=1e-2, decay_share=0.8)
+    optimizer = OptimizerConfig(learning_rate=3e-3, betas=(0.5, 0.99), decay_share=0.8)  # at 1e-2, most seeds diverge
     objective = OnTheToy(Sampler(shift=1.0))(CONFIG, optimizer)
     assert distance_to_the_truth(trained(objective, {"dit": small_network(0)}, 2500, batch)[0]["dit"]) < 0.2

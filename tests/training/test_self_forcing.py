@@ -38,7 +38,7 @@ def commit(history, clean, told, valid, unit):
 def test_four_commits_of_a_frame_equal_one_call_in_which_each_sees_its_own_window():
     made = made_up(13)
     one_by_one = at_once = History.empty(CONFIG.dit, 5, CONFIG.latent_shape)
-    for frames, valid in zip(*rollout._blocks(13), strict=True):
+    for frames, valid in zip(*rollout.blocks_of(13), strict=True):
         at_once = commit(at_once, made.latents[:, frames], made.conditions.frames(frames), valid, "frame")
         for frame in frames[valid, None]:
             one_by_one = commit(one_by_one, made.latents[:, frame], made.conditions.frames(frame), valid[:1], "block")
@@ -59,7 +59,7 @@ def test_teacher_forcing_equals_blocks_on_an_unlimited_history(unit):
         packed(NETWORKS["dit"], made.last_input, sigma, clips, KEY),
         jax.jit(History.estimate, static_argnums=1),
     )
-    for frames, valid in zip(*rollout._blocks(9), strict=True):
+    for frames, valid in zip(*rollout.blocks_of(9), strict=True):
         told = made.conditions.frames(frames)
         found = estimate(history, CONFIG.dit, NETWORKS["dit"], made.last_input[:, frames], sigma[:, :4], told, valid)
         np.testing.assert_allclose(found[:, valid], expected[:, frames[valid]], atol=1e-4)
