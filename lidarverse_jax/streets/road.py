@@ -147,7 +147,7 @@ def natural(street: Street) -> Street:
 
 
 def wave(angle_rad: Array) -> tuple[Array, Array]:
-    """The sine and cosine. Every ray needs dozens. On a CPU a series is several times as fast, and slower to compile."""
+    """The sine and cosine. Each ray needs dozens. On a CPU a series is several times as fast, but slow to compile."""
     if jnp.size(angle_rad) < _MANY:
         return jnp.sin(angle_rad), jnp.cos(angle_rad)
     sine, cosine = sine_cosine(angle_rad / 2 - jnp.pi * jnp.round(angle_rad / (2 * jnp.pi)))

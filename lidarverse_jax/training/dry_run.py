@@ -72,7 +72,8 @@ def dry_run(
     devices = max(mesh.data, 1) * mesh.fsdp * mesh.sequence if devices is None else devices
     if not 1 <= devices <= MAX_DEVICES:
         raise InputError(f"Got {devices} devices; expected 1 to {MAX_DEVICES}.")
-    for plan in plans_of(recipe):
+    for stage in plans_of(recipe):
+        plan = (stage, *stage.others)[min(stage.turns)]  # the first sensor that it trains on
         sizes = mesh.sizes(plan.stage.batch, devices)
         # Shapes and FLOPs are the same on any mesh, so they are traced for one device.
         state, batch, _ = step_arguments(plan, Learner(plan.objective, sharding.data_mesh(1), plan.stage.steps))

@@ -200,6 +200,14 @@ class ConditionedClips(Episodes):
     # If set, they are single scans up to so many frames apart. All are to be made, and known ones then enter the cache.
     spacing: int = 0
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.spacing < 0 or (self.spacing and not self.live) or (self.live and self.lead_share):
+            raise InputError(
+                f"Got spacing {self.spacing}, live {self.live} and lead_share {self.lead_share}; "
+                "expected a spacing only for live examples, and a lead only for others."
+            )
+
     def __call__(self, config: ModelConfig, tokenizer: Variables, clip: Clip, key: Array, batch_key: Array) -> tuple:
         key, noise_key = jax.random.split(key)
         e = self.episode(config, clip, key, batch_key)
