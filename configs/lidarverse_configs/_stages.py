@@ -1,4 +1,4 @@
-"""The authors' stages, which the full-size recipes share. What is not set here has their values by default."""
+"""What recipes share: the authors' stages, which have their values by default, and the small models' optimiser."""
 
 from typing import Any
 
@@ -8,6 +8,16 @@ _EXAMPLES, _OBJECTIVES = "lidarverse_jax.training.examples", "lidarverse_jax.obj
 MAP_ONLY = {"known_share": 0.0, "layout_share": (1.0, 1.0), "geometry_shares": (1.0, 0.0, 0.0)}
 PAPER_ADAMW = {"learning_rate": 1e-5, "betas": (0.9, 0.999), "weight_decay": 0.01, "clip_norm": None, "ema": "power"}
 RELEASE_ADAMW = PAPER_ADAMW | {"learning_rate": 2**-14.3, "betas": (0.9, 0.99), "eps": 1e-10, "weight_decay": 0.1}
+
+
+def muon(learning_rate: float, decay_share: float) -> Stage:
+    return {
+        "kind": "muon",
+        "learning_rate": learning_rate,
+        "warmup_steps": 40,
+        "decay_share": decay_share,
+        "weight_decay": 0.01,
+    }
 
 
 def _stage(objective: str, examples: str, steps: int, batch: int, optimizer: Stage, **settings: Any) -> Stage:

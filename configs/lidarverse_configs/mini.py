@@ -5,17 +5,9 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
+from lidarverse_configs._stages import muon
+
 _SINK_GAP = 200  # frames
-
-
-def _muon(learning_rate: float, decay_share: float) -> dict[str, Any]:
-    return {
-        "kind": "muon",
-        "learning_rate": learning_rate,
-        "warmup_steps": 40,
-        "decay_share": decay_share,
-        "weight_decay": 0.01,
-    }
 
 
 def _clips(frames: int, **changes: Any) -> dict[str, Any]:
@@ -50,7 +42,7 @@ def _with_controls(stages: dict[str, Any]) -> dict[str, Any]:
         "reuse": {"pool_batches": 600, "passes": 4},
         "steps": 7200,
         "batch": 4,
-        "optimizer": _muon(1.5e-3, 0.8),
+        "optimizer": muon(1.5e-3, 0.8),
     }
     tokenizer["objective"]["settings"]["intensity_weight"] = 0.15
     tokenizer["examples"]["settings"]["unshaded_share"] = 0.1
@@ -67,7 +59,7 @@ def _with_controls(stages: dict[str, Any]) -> dict[str, Any]:
         "reuse": {"pool_batches": 300, "passes": 4},
         "steps": 2400,
         "batch": 8,
-        "optimizer": _muon(2e-3, 0.1),
+        "optimizer": muon(2e-3, 0.1),
     }
     sampler = {"steps": 4, "frames": 5, "trained_context_noise": 0.3}
     causal = stages["causal"] | {
@@ -78,7 +70,7 @@ def _with_controls(stages: dict[str, Any]) -> dict[str, Any]:
         "reuse": {"pool_batches": 250, "passes": 4},
         "steps": 5000,
         "batch": 2,
-        "optimizer": _muon(1e-3, 0.8),
+        "optimizer": muon(1e-3, 0.8),
     }
     layout = {
         "model": {"layout": {}},
@@ -87,7 +79,7 @@ def _with_controls(stages: dict[str, Any]) -> dict[str, Any]:
         "sensor_turns": (0,),
         "steps": 5000,
         "batch": 64,
-        "optimizer": _muon(3e-3, 0.7),
+        "optimizer": muon(3e-3, 0.7),
     }
     return {"controls_tokenizer": tokenizer, "controls_stills": stills, "controls_causal": causal, "layout": layout}
 
@@ -136,7 +128,7 @@ def get_config() -> ConfigDict:
             "reuse": {"pool_batches": 500, "passes": 5},
             "steps": 14_000,
             "batch": 8,
-            "optimizer": _muon(4e-3, 0.6),
+            "optimizer": muon(4e-3, 0.6),
         },
         # Single scans from a layout come first: for the same work they show far more streets than clips do.
         "stills": {
@@ -145,7 +137,7 @@ def get_config() -> ConfigDict:
             "reuse": {"pool_batches": 250, "passes": 4},
             "steps": 4000,
             "batch": 16,
-            "optimizer": _muon(3e-3, 0.1),
+            "optimizer": muon(3e-3, 0.1),
         },
         "teacher": {
             "objective": _flow("flow:Flow", sampler={"steps": 8, "visibility": "bidirectional", "frames": 5}),
@@ -153,7 +145,7 @@ def get_config() -> ConfigDict:
             "reuse": {"pool_batches": 200, "passes": 4},
             "steps": 2400,
             "batch": 4,
-            "optimizer": _muon(2e-3, 0.1),
+            "optimizer": muon(2e-3, 0.1),
         },
         "causal": {
             "objective": _flow(
@@ -163,7 +155,7 @@ def get_config() -> ConfigDict:
             "reuse": {"pool_batches": 200, "passes": 4},
             "steps": 4000,
             "batch": 4,
-            "optimizer": _muon(1.5e-3, 0.8),
+            "optimizer": muon(1.5e-3, 0.8),
         },
     }
     stages |= _with_controls(stages)

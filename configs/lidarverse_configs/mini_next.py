@@ -4,18 +4,10 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
+from lidarverse_configs._stages import muon
+
 _SINK_GAP = 200  # frames
 _EXAMPLES, _OBJECTIVES = "lidarverse_jax.training.examples", "lidarverse_jax.objectives"
-
-
-def _muon(learning_rate: float, decay_share: float) -> dict[str, Any]:
-    return {
-        "kind": "muon",
-        "learning_rate": learning_rate,
-        "warmup_steps": 40,
-        "decay_share": decay_share,
-        "weight_decay": 0.01,
-    }
 
 
 def _streets(share: float, **changes: float) -> dict[str, float]:
@@ -71,7 +63,7 @@ def _world_stages() -> dict[str, Any]:
         "steps": 2400,
         "batch": 4,
         "accumulate": 0,
-        "optimizer": _muon(2.5e-3, 0.0),
+        "optimizer": muon(2.5e-3, 0.0),
     }
     streets = chains["streets"] | {"weather_share": 0.25}
     controls = chains | {
@@ -79,7 +71,7 @@ def _world_stages() -> dict[str, Any]:
         "sensor_turns": (0, 1, 0, 0, 1, 0, 0, 1, 0, 2),
         "streets": streets,
         "steps": 4000,
-        "optimizer": _muon(2.5e-3, 0.8),
+        "optimizer": muon(2.5e-3, 0.8),
     }
     clips = {"streets": streets | {"swerve_share": 0.4, "weather_share": 0.15}, "accumulate": 0}
     teacher = clips | {
@@ -89,7 +81,7 @@ def _world_stages() -> dict[str, Any]:
         "reuse": {"pool_batches": 200, "passes": 5},
         "steps": 1000,
         "batch": 4,
-        "optimizer": _muon(6e-4, 0.1),
+        "optimizer": muon(6e-4, 0.1),
     }
     sampler = {"steps": 4, "frames": 5, "trained_context_noise": 0.15}
     causal = clips | {
@@ -99,7 +91,7 @@ def _world_stages() -> dict[str, Any]:
         "reuse": {"pool_batches": 250, "passes": 4},
         "steps": 3000,
         "batch": 2,
-        "optimizer": _muon(6e-4, 0.9),
+        "optimizer": muon(6e-4, 0.9),
     }
     return {"chains": chains, "controls": controls, "teacher": teacher, "causal": causal}
 
@@ -112,7 +104,7 @@ def _heads() -> dict[str, Any]:
         "examples": {"name": "lidarverse_jax.training.graph_examples:Situations"},
         "steps": 5000,
         "batch": 64,
-        "optimizer": _muon(3e-3, 0.7),
+        "optimizer": muon(3e-3, 0.7),
     }
     planner = {
         "model": {"planner": {"width": 96, "heads": 4, "sensor_id": 1}},
@@ -124,7 +116,7 @@ def _heads() -> dict[str, Any]:
         "reuse": {"pool_batches": 300, "passes": 8},
         "steps": 7200,
         "batch": 32,
-        "optimizer": _muon(2e-3, 0.7),
+        "optimizer": muon(2e-3, 0.7),
     }
     shared = {"sensor_turns": (1,), "streets": {"share": 1.0}}
     return {"layout": layout | shared, "planner": planner | shared}
@@ -188,7 +180,7 @@ def get_config() -> ConfigDict:
             "reuse": {"pool_batches": 1000, "passes": 8},
             "steps": 24_000,
             "batch": 2,
-            "optimizer": _muon(4e-3, 0.8),
+            "optimizer": muon(4e-3, 0.8),
         },
         # Single scans come first: for the same work they show far more streets than clips do.
         "stills": {
@@ -200,7 +192,7 @@ def get_config() -> ConfigDict:
             "steps": 3000,
             "batch": 16,
             "accumulate": 0,
-            "optimizer": _muon(3e-3, 0.0),
+            "optimizer": muon(3e-3, 0.0),
         },
     }
     stages |= _world_stages() | _heads()

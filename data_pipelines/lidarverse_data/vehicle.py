@@ -12,10 +12,15 @@ from lidarverse_data.scene import Boxes, footprints, rectangles_meet
 COMMANDS = ("left", "straight", "right", "unknown")
 SIZE_M, CENTRE_AHEAD_M = (4.6, 1.9), 1.4  # its length and width, and its middle's distance from the rear axle
 PLAN_POSES, PLAN_STEP_S = 8, 0.5
+PLAN_TIMES_S = PLAN_STEP_S * np.arange(1, PLAN_POSES + 1)
 
 Plan = Float[Any, "*b poses 3"]  # x, y and heading of the rear axle, seen from where it is now
 
 _COMMAND_AHEAD_M, _TURN_RAD = 25.0, 0.6
+
+
+def flat(position_m: Float[Any, "*n 3"]) -> Complex[Any, "*n"]:
+    return position_m[..., 0] + 1j * position_m[..., 1]
 
 
 class Vehicle(NamedTuple):

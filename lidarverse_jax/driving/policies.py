@@ -7,7 +7,7 @@ import numpy as np
 
 from lidarverse_data.drive import Drive
 from lidarverse_data.poses import transform
-from lidarverse_data.vehicle import CENTRE_AHEAD_M, PLAN_POSES, PLAN_STEP_S, SIZE_M, Plan
+from lidarverse_data.vehicle import CENTRE_AHEAD_M, PLAN_STEP_S, PLAN_TIMES_S, SIZE_M, Plan, flat
 from lidarverse_jax.driving.episode import Episode
 from lidarverse_jax.driving.scenes import ProceduralScene
 from lidarverse_jax.simulation import planning
@@ -17,7 +17,6 @@ from lidarverse_jax.weights.package import Model
 
 Policy = Callable[[Episode], Plan]
 
-_AHEAD_S = PLAN_STEP_S * np.arange(1, PLAN_POSES + 1)
 _safe_speed_mps = jax.jit(safe_speed_mps)
 
 
@@ -27,7 +26,7 @@ def expert(episode: Episode) -> Plan:
 
 
 def constant_velocity(episode: Episode) -> Plan:
-    return np.outer(episode.vehicle.speed_mps * _AHEAD_S, [1, 0, 0])
+    return np.outer(episode.vehicle.speed_mps * PLAN_TIMES_S, [1, 0, 0])
 
 
 def clearance_rule(episode: Episode) -> Plan:
@@ -35,7 +34,7 @@ def clearance_rule(episode: Episode) -> Plan:
     vehicle, route, newest = episode.vehicle, episode.scene.route, episode.recent[-1]
     points_m = newest.scan(newest.frames[0]).points_m
     points_m = transform(newest.path()[0][0], points_m[np.linalg.norm(points_m, axis=1) < 35])
-    place_m, way_m = points_m[:, 0] + 1j * points_m[:, 1], route.find(vehicle.place_m)[0]
+    place_m, way_m = flat(points_m), route.find(vehicle.place_m)[0]
     along_m, left_m = route.find(place_m)
     floor_m = [episode.scene.pose(vehicle._replace(place_m=route.at(way_m + x)[0]))[2, 3] - 1.9 for x in (0, 30)]
     up_m = points_m[:, 2] - np.interp(along_m - way_m, (0, 30), floor_m)
@@ -44,7 +43,7 @@ def clearance_rule(episode: Episode) -> Plan:
     room_m = np.sort(np.pad(front_m[in_the_way], (0, 3), constant_values=100))[2] - 3
 
     driven_m, speed_mps = [0.0], vehicle.speed_mps
-    for _ in _AHEAD_S:
+    for _ in PLAN_TIMES_S:
         soon_m = driven_m[-1] + speed_mps
         wanted_mps = min(
             float(_safe_speed_mps(route, np.float32(way_m + soon_m))), (4 * max(room_m - soon_m, 0)) ** 0.5

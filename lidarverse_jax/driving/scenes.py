@@ -19,7 +19,7 @@ from lidarverse_data.scan import Scan
 from lidarverse_data.scene import NO_BOXES, Boxes
 from lidarverse_data.sensor import Sensor
 from lidarverse_data.trajectory import checked_poses
-from lidarverse_data.vehicle import CENTRE_AHEAD_M, SIZE_M, Plan, Route, Vehicle
+from lidarverse_data.vehicle import CENTRE_AHEAD_M, SIZE_M, Plan, Route, Vehicle, flat
 from lidarverse_jax.simulation.planning import PAST_FRAMES
 from lidarverse_jax.streets import drives, expert, roadside, traffic, trips
 
@@ -101,10 +101,6 @@ class ProceduralScene:
         return np.asarray(_expert(self._trip.street, *given)[0], float)
 
 
-def _flat(position_m: np.ndarray) -> Complex[np.ndarray, "*n"]:
-    return position_m[..., 0] + 1j * position_m[..., 1]
-
-
 def _upright(vehicle: Vehicle, height_m: float = 0.0) -> Pose:
     return from_euler(np.array([vehicle.place_m.real, vehicle.place_m.imag, height_m]), np.float64(vehicle.yaw_rad))
 
@@ -128,8 +124,8 @@ class RecordedScene:
         self.past = dataclasses.replace(drive[:PAST_FRAMES], motion=None)  # the last sweep's came from the next pose
         self.last_frame, self._poses = float(len(drive) - PAST_FRAMES), drive.path()[0]
         front = np.exp(1j * np.deg2rad(sensor_of(drive).forward_deg))
-        yaw_rad = np.unwrap(np.angle(_flat(self._poses[:, :3, :2] @ [front.real, front.imag])))
-        place_m = _flat(self._poses[:, :3, 3]) - SENSOR_AHEAD_M * np.exp(1j * yaw_rad)
+        yaw_rad = np.unwrap(np.angle(flat(self._poses[:, :3, :2] @ [front.real, front.imag])))
+        place_m = flat(self._poses[:, :3, 3]) - SENSOR_AHEAD_M * np.exp(1j * yaw_rad)
         self._logged, now = [Vehicle(*each, 0.0) for each in zip(place_m, yaw_rad, strict=True)], PAST_FRAMES - 1
 
         way_m, period_s = self._logged[now - 2].seen(place_m[now]).real, drive.period_s
@@ -164,6 +160,6 @@ class RecordedScene:
         """By the log's scan of that moment, without what it shows of its own vehicle."""
         position = self._position(frame)
         points_m = transform(self._poses[position], self._log.scan(self._log.frames[position]).points_m.astype(float))
-        up_m, place_m = points_m[:, 2] - self.pose(vehicle)[2, 3] + self._height_m, _flat(points_m)
+        up_m, place_m = points_m[:, 2] - self.pose(vehicle)[2, 3] + self._height_m, flat(points_m)
         inside = _within(vehicle, place_m, 0) & ~_within(self._logged[position], place_m, 0.3)
         return bool((inside & (up_m > _BODY_M[0]) & (up_m < _BODY_M[1])).sum() >= _LEAST_POINTS)

@@ -4,7 +4,7 @@ import numpy as np
 
 from lidarverse_data.actions import WHEELBASE_M
 from lidarverse_data.errors import InputError
-from lidarverse_data.vehicle import PLAN_POSES, PLAN_STEP_S, Plan, Vehicle
+from lidarverse_data.vehicle import PLAN_POSES, PLAN_TIMES_S, Plan, Vehicle
 from lidarverse_jax.driving.episode import FULL_ACTION, Pedals
 
 _STEADINESS_S = 0.1  # how much a change of acceleration counts, against a metre off the plan
@@ -13,11 +13,11 @@ _STEERING_LAG_S = 0.15
 
 def _accelerations(vehicle: Vehicle, way_m: np.ndarray, period_s: float) -> np.ndarray:
     """The steadiest that keep to the plan's distances, by least squares."""
-    plan_s, count = PLAN_STEP_S * np.arange(1, PLAN_POSES + 1), round(PLAN_POSES * PLAN_STEP_S / period_s)
-    gained_m = period_s * np.maximum(plan_s[:, None] - period_s * (np.arange(count) + 0.5), 0)
+    count = round(PLAN_TIMES_S[-1] / period_s)
+    gained_m = period_s * np.maximum(PLAN_TIMES_S[:, None] - period_s * (np.arange(count) + 0.5), 0)
     weight = (_STEADINESS_S / period_s) ** 0.5
     change = weight * (np.eye(count) - np.eye(count, k=-1))
-    wanted = np.r_[way_m - vehicle.speed_mps * plan_s, change[0] * vehicle.acceleration_mps2]
+    wanted = np.r_[way_m - vehicle.speed_mps * PLAN_TIMES_S, change[0] * vehicle.acceleration_mps2]
     return np.linalg.lstsq(np.vstack([gained_m, change]), wanted)[0]
 
 

@@ -50,9 +50,9 @@ def drive_once(scene: ProceduralScene, policy: Policy) -> driving.Driven:
     return _driven(episode)
 
 
-def drive_loop(episode: Episode, policy: Policy, sensors: Sensors | None, seconds: float = CLOSED_LOOP_S) -> Episode:
+def drive_loop(episode: Episode, policy: Policy, sensors: Sensors | None) -> Episode:
     """It plans again after each block of scans. A policy that reads none needs no sensors."""
-    while episode.frame < seconds * episode.sensor.rate_hz:
+    while episode.frame < CLOSED_LOOP_S * episode.sensor.rate_hz:
         episode.drive(follow(episode.vehicle, policy(episode), 1 / episode.sensor.rate_hz)[:BLOCK_FRAMES])
         if sensors:
             sensors.scan([BLOCK_FRAMES])
@@ -61,7 +61,8 @@ def drive_loop(episode: Episode, policy: Policy, sensors: Sensors | None, second
 
 def open_loop(scene: ProceduralScene, rows: Mapping[str, Policy]) -> dict[str, Scores]:
     driven = {name: drive_once(scene, policy) for name, policy in rows.items()}
-    return {name: driving.pdms_style(own, driving.safe_progress_m(driven["expert"])) for name, own in driven.items()}
+    expert_m = driving.safe_progress_m(driven["expert"])
+    return {name: driving.pdms_style(own, expert_m) for name, own in driven.items()}
 
 
 def _closed_loop(

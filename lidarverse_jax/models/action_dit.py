@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from lidarverse_data.actions import WHEELBASE_M
-from lidarverse_data.vehicle import COMMANDS, PLAN_POSES, PLAN_STEP_S, Plan, Vehicle
+from lidarverse_data.vehicle import COMMANDS, PLAN_POSES, PLAN_TIMES_S, Plan, Vehicle
 from lidarverse_jax.models.layers import rotate_halves
 from lidarverse_kernels import dense_attention
 
@@ -20,7 +20,7 @@ Status = Float[Array, "*b status"]
 Numbers = Float[Array, "b draws poses 3"]
 
 STATUS = 4 + len(COMMANDS)
-_AHEAD_S = PLAN_STEP_S * np.arange(1, PLAN_POSES + 1, dtype=np.float32)[:, None]
+_AHEAD_S = PLAN_TIMES_S.astype(np.float32)[:, None]
 _SPREAD = (np.array([8, 3, 0.4]) * (_AHEAD_S / _AHEAD_S[-1]) ** [1.7, 1.7, 1]).astype(
     np.float32
 )  # about the plans' own

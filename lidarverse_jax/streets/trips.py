@@ -9,7 +9,7 @@ from jaxtyping import Array, Float
 
 from lidarverse_data.actions import WHEELBASE_M
 from lidarverse_data.poses import Sweep, compose, from_euler, invert
-from lidarverse_data.vehicle import Route, Vehicle
+from lidarverse_data.vehicle import Route, Vehicle, flat
 from lidarverse_jax.streets import road
 from lidarverse_jax.streets.road import LOT_M, LOTS_PER_BLOCK, Hazards, Scalar, Street, between
 
@@ -30,10 +30,6 @@ class Trip(NamedTuple):
     wander_rad: Scalar
 
 
-def _flat(position_m: Float[Array, "... 3"]) -> Array:
-    return position_m[..., 0] + 1j * position_m[..., 1]
-
-
 def _route(street: Street, lot: Array, side: Array, turns: Array) -> Route:
     """`side` is -1 for the right and 1 for the left."""
     radius_m, into_m = (jnp.where(side < 0, *pair) for pair in (_RADIUS_M, _INTO_MOUTH_M))
@@ -42,10 +38,10 @@ def _route(street: Street, lot: Array, side: Array, turns: Array) -> Route:
     lane_m, (corner_m, heading) = (road.locate(street, start_m + way_m, left_m) for way_m in (_ROUTE_M, 0.0))
     bend_m = jnp.minimum(_ROUTE_M, radius_m * (np.pi / 2 + side * (across_rad - heading)))
     swing = jnp.exp(1j * side * bend_m / radius_m)
-    turned_m = _flat(corner_m) + jnp.exp(1j * heading) * (
+    turned_m = flat(corner_m) + jnp.exp(1j * heading) * (
         1j * side * radius_m * (1 - swing) + (_ROUTE_M - bend_m) * swing
     )
-    return Route.through(jnp.where(turns & (_ROUTE_M > 0), turned_m, _flat(lane_m[0])))
+    return Route.through(jnp.where(turns & (_ROUTE_M > 0), turned_m, flat(lane_m[0])))
 
 
 def safe_speed_mps(route: Route, way_m: Array) -> Array:

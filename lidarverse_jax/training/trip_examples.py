@@ -42,8 +42,7 @@ class Trips:
 
     def past(self, config: ModelConfig, tokenizer: Any, clip: Clip, key: Array) -> LatentClips:
         """As a simulator has these scans, and then a frame to be made at the last one's pose."""
-        evidence = dataclasses.asdict(dataclasses.replace(self, world_clips=None))
-        del evidence["world_clips"]
+        evidence = {name: getattr(self, name) for name in ("restricted_share", "unshaded_share", "unboxed_share")}
         rules = Episodes(PAST_FRAMES + 1, (PAST_FRAMES,), 1.0, geometry_shares=(0, 1.0, 0), prefill=True, **evidence)
         again = np.minimum(np.arange(rules.frames), PAST_FRAMES - 1)
         e = rules.episode(config, clip._replace(scans=jax.tree.map(lambda x: x[again], clip.scans)), key, key)
