@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import time
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +13,7 @@ from lidarverse_jax.bench import measure
 from lidarverse_jax.models import codec
 from lidarverse_jax.models.config import ModelConfig
 from lidarverse_jax.models.dit import Conditions, Saved
+from lidarverse_jax.models.initial import network_shapes
 from lidarverse_jax.objectives.flow import Flow, LatentClips
 from lidarverse_jax.objectives.optimizers import OptimizerConfig
 from lidarverse_jax.training.starting import first_networks
@@ -30,12 +32,13 @@ def bench_train(config: ModelConfig, *, frames: int, steps: int, saved: Saved) -
     config = dataclasses.replace(config, tokenizer=tokenizer, dit=dit, text=None, layout=None)
     mesh, key = sharding.make_mesh(sharding.Layout(1, count), count), jax.random.key(0)
     learner = Learner(Flow()(config, _OPTIMIZER), mesh, steps + 2)
-    state = learner.start(first_networks(config, {}, key, mesh))
 
     clean, layout, geometry = np.random.default_rng(0).standard_normal((3, frames, *config.latent_shape), np.float32)
     clip = LatentClips(clean, Conditions(layout, geometry, np.zeros(frames, bool), np.int32(0)))  # type: ignore[arg-type]
-    batch, advance = sharding.from_own_rows(mesh, count, [clip] * count), learner.jitted_step(state)
-    losses, seconds = [], []
+    batch, shapes = sharding.from_own_rows(mesh, count, [clip] * count), learner.state_shapes(network_shapes(config))
+    start = time.perf_counter()
+    advance, compile_s = learner.jitted_step(shapes).lower(shapes, batch, key).compile(), time.perf_counter() - start
+    state, losses, seconds = learner.start(first_networks(config, {}, key, mesh)), [], []
     for _ in range(steps + 2):
         # The same step each time draws the same noise, so a step that learns must lower the loss.
         again = state._replace(step=jax.device_put(np.int32(0), sharding.replicated(mesh)))
@@ -63,6 +66,6 @@ def bench_train(config: ModelConfig, *, frames: int, steps: int, saved: Saved) -
         "devices": count,
         "saved": saved,
         "peak_gb": peak_gb,
-        "compile_s": seconds[0],
+        "compile_s": compile_s,
     }
     return {"teacher_train": row}

@@ -1,6 +1,7 @@
 """What a small DiT takes from the grid of its tokens: where each one looks, and which ones attend to each other."""
 
 import einops
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
@@ -25,8 +26,15 @@ def attention_groups(heads: int, count: int, rows: int, columns: int) -> Groups:
     return np.array([orders[head % len(orders)].reshape(count, -1) for head in range(heads)], np.int32)
 
 
+@jax.custom_vjp
 def _reordered(x: Float[Array, "b heads t n d"], order: Int[Array, "heads n"]) -> Float[Array, "b heads t n d"]:
     return jnp.take_along_axis(x, order[None, :, None, :, None], axis=3, mode="promise_in_bounds")
+
+
+# The gradient is the reverse order. Left to itself it would be a scatter that adds.
+_reordered.defvjp(
+    lambda x, order: (_reordered(x, order), order), lambda order, g: (_reordered(g, order.argsort()), None)
+)
 
 
 def grouped(x: Float[Array, "b heads t n d"], groups: Groups) -> Float[Array, "b heads_groups t members d"]:

@@ -79,7 +79,7 @@ def _muon_axes(params: Any) -> Any:
 def build_optimizer(config: OptimizerConfig, steps: int) -> optax.GradientTransformation:
     def rate(step: Any) -> jax.Array:
         rising = (step + 1) / max(config.warmup_steps, 1)
-        falling = (steps - step) / max(config.decay_share * steps, 1)
+        falling = (steps - step) / jnp.maximum(config.decay_share * steps, 1)
         return config.learning_rate * jnp.minimum(jnp.minimum(rising, falling), 1)
 
     b1, b2 = config.betas

@@ -45,6 +45,7 @@ class Resampling(Flow):
 
     sampler: Sampler = Sampler(steps=4, frames=5)
     pixel_weight: float = 1.0
+    cache_scans: int = 0  # the cache has room for the pixels of so many scans; by default, of all
 
     def _run(self, config: ModelConfig, networks: Networks, clips: LatentClips, key: Array) -> tuple[Logs, Clips, Any]:
         """Also returns the gradient. It is taken block by block, so that no block's activations outlive it."""
@@ -82,14 +83,15 @@ class Resampling(Flow):
             logs = jax.tree.map(lambda x: share * x, tried.logs | {"loss": tried.loss})
             return (memory.remember(world, scans), later, optax.tree.add(summed, gradient)), (logs, made_m)
 
-        world = memory.empty(frames * live.given_m[0].size, 1, index.shape[1])
+        world = memory.empty((self.cache_scans or frames) * live.given_m[0].size, 1, index.shape[1])
         if causal:  # as in a simulator, all that is observed is there from the start
             everything = live.scans._replace(valid=jnp.ones(frames, bool))
             world = memory.observe(world, everything, live.scans.valid.sum() * live.rolling)
         history = History.empty(dit, self.sampler.frames, config.latent_shape)
         start, keys = (world, history, optax.tree.zeros_like(networks["dit"])), jax.random.split(key, len(index))
-        (*_, gradient), (logs, made_m) = jax.lax.scan(advance, start, (index, valid, keys))
-        return jax.tree.map(jnp.sum, logs), made_m[valid], gradient
+        (world, _, gradient), (logs, made_m) = jax.lax.scan(advance, start, (index, valid, keys))
+        lost = {"lost_voxels": world.voxels.overflow.astype(jnp.float32)}
+        return jax.tree.map(jnp.sum, logs) | lost, made_m[valid], gradient
 
     @property
     def _causal(self) -> bool:

@@ -15,8 +15,6 @@ from lidarverse_jax.rendering.loops import Turn, for_each
 from lidarverse_jax.rendering.points import CHUNK, Canvas, RangeImages, blank, draw_points, finish
 
 _SPACING_M = 0.1
-_MAX_SAMPLES = 2**20
-MAX_LINES_M = 100_000.0  # the most that is drawn at once, in which no line counts as less than two samples
 SHORTEST_LINE_M = 2 * _SPACING_M
 _CORNERS = np.array([(x, y, z) for z in (1, -1) for x, y in ((1, 1), (1, -1), (-1, -1), (-1, 1))], np.float32) / 2
 _EDGES = np.array([edge for i in range(4) for edge in ((i, (i + 1) % 4), (i + 4, (i + 1) % 4 + 4), (i, i + 4))])
@@ -38,6 +36,13 @@ class BoxSlots(NamedTuple):
         size_m = self.size_m + np.array([2 * length_m, 2 * width_m, top_m - clearance_m], np.float32)
         return self._replace(world_from_box=rigid(self.world_from_box[..., :3, :3], centre_m), size_m=size_m)
 
+    def foremost(self, slots: int) -> Self:
+        """Each frame's in that many slots: the moving boxes first, and then the other valid ones."""
+        rank = jnp.asarray(self.valid * (1 + self.moving))
+        order = jnp.argsort(-rank, axis=-1)[..., np.minimum(np.arange(slots), rank.shape[-1] - 1)]
+        kept = jax.tree.map(lambda x: jnp.asarray(x)[np.arange(len(order))[:, None], order], self)
+        return kept._replace(valid=kept.valid & (np.arange(slots) < rank.shape[-1]))
+
     def holding(self, point_m: Components) -> Int[Array, "*n"]:
         """Of one frame's boxes, the first valid one that holds each point, or -1."""
 
@@ -58,6 +63,14 @@ class Segments(NamedTuple):
     valid: Bool[Array, " s"]
 
 
+def drawable_m(slots: int) -> float:
+    """The most length that is drawn from so many slots, in which no line counts as less than two samples.
+
+    An accelerator does the work for all of it, so a small map gets less.
+    """
+    return float(np.clip(25 * slots, 6500, 100_000))
+
+
 def draw_segments(sensor: Sensor, sweeps: Sweep, segments: Segments, *, clip_to_fan: bool) -> Canvas:
     """Lines with no thickness, as points about 10 cm apart. The cost follows their total length."""
     start_m, along_m = segments.ends_m[:, 0], segments.ends_m[:, 1] - segments.ends_m[:, 0]
@@ -72,7 +85,8 @@ def draw_segments(sensor: Sensor, sweeps: Sweep, segments: Segments, *, clip_to_
         world_m = start_m[segment] + fraction[:, None] * along_m[segment]
         return draw_points(canvas, sensor, sweeps, world_m, sample < ends[-1], clip_to_fan=clip_to_fan)
 
-    return for_each(jnp.arange(0, _MAX_SAMPLES, CHUNK) < ends[-1], draw_chunks, blank(sensor, sweeps))
+    firsts = jnp.arange(0, round(drawable_m(len(ends)) / _SPACING_M), CHUNK)
+    return for_each(firsts < ends[-1], draw_chunks, blank(sensor, sweeps))
 
 
 def _wireframes(sensor: Sensor, sweep: Sweep, boxes: BoxSlots, edge_pixels: int, clip_to_fan: bool) -> Array:

@@ -11,7 +11,7 @@ from jaxtyping import Float
 from lidarverse_data.errors import InputError
 from lidarverse_data.poses import Sweep
 from lidarverse_data.scene import NO_BOXES, SHAPE_SLICES, Boxes, Map
-from lidarverse_jax.rendering.layout import MAX_LINES_M, SHORTEST_LINE_M, BoxSlots, Segments
+from lidarverse_jax.rendering.layout import SHORTEST_LINE_M, BoxSlots, Segments, drawable_m
 from lidarverse_jax.rendering.shapes import Shapes
 
 Origin = Float[np.ndarray, " 3"]
@@ -85,7 +85,7 @@ def stack_boxes(frames: Sequence[Frame], origin_m: Origin, reach_m: float, capac
         boxes, near = frame.boxes, _in_reach(frame, reach_m)
         if len(near) > capacity:
             raise InputError(f"A frame has {len(near)} boxes in reach; expected at most {capacity}. Raise max_boxes.")
-        _require_drawable(np.repeat(boxes.size_m[near], 4), "The boxes' edges")
+        _require_drawable(np.repeat(boxes.size_m[near], 4), 12 * capacity, "The boxes' edges")
         slots = i, slice(len(near))
         poses[slots], sizes_m[slots] = recentred(boxes.world_from_box[near], origin_m), boxes.size_m[near]
         track[slots] = [zlib.crc32(boxes.track[j].encode()) >> 1 for j in near]
@@ -93,11 +93,11 @@ def stack_boxes(frames: Sequence[Frame], origin_m: Origin, reach_m: float, capac
     return BoxSlots(poses, sizes_m, track, moving, valid)  # type: ignore[arg-type]
 
 
-def _require_drawable(length_m: Float[np.ndarray, " lines"], what: str) -> None:
-    if (total_m := np.maximum(length_m, SHORTEST_LINE_M).sum()) > MAX_LINES_M:
+def _require_drawable(length_m: Float[np.ndarray, " lines"], slots: int, what: str) -> None:
+    if (total_m := np.maximum(length_m, SHORTEST_LINE_M).sum()) > drawable_m(slots):
         raise InputError(
             f"{what} in the sensor's reach add up to {total_m / 1000:.0f} km; expected at most "
-            f"{MAX_LINES_M / 1000:.0f} km. Check that they are in metres, and given once."
+            f"{drawable_m(slots) / 1000:g} km. Check that they are in metres, and given once."
         )
 
 
@@ -106,7 +106,7 @@ def segments_in_reach(
 ) -> Segments:
     places_m = np.array([frame.sweep.world_from_start[:3, 3] for frame in frames])
     near_m = vector_map.segments_near(places_m, reach_m) - origin_m if vector_map else np.zeros((0, 2, 3))
-    _require_drawable(np.linalg.norm(near_m[:, 1] - near_m[:, 0], axis=1), "The map's lines")
+    _require_drawable(np.linalg.norm(near_m[:, 1] - near_m[:, 0], axis=1), capacity, "The map's lines")
     if len(near_m) > capacity:
         raise InputError(
             f"The map has {len(near_m)} segments in reach; expected at most {capacity}. Raise max_segments."

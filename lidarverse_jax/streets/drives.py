@@ -1,7 +1,8 @@
 """A procedural street as a `Drive`."""
 
+import contextlib
 import functools
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 import jax
 import numpy as np
@@ -22,6 +23,13 @@ from lidarverse_jax.streets.weather import WEATHER, in_weather
 _new_street, _natural = jax.jit(road.new_street), jax.jit(road.natural)
 _scan = jax.jit(scanner.scan, static_argnums=1)
 _MAP_EVERY = 10  # frames; the stretch that is built around the vehicle is far longer than it drives in that time
+
+
+@contextlib.contextmanager
+def _on_the_host() -> Iterator[None]:
+    """A GPU takes a minute to compile what a CPU does in seconds, and one scan at a time would not repay it."""
+    with jax.default_device(jax.local_devices(backend="cpu")[0]):
+        yield
 
 
 @functools.partial(jax.jit, static_argnums=2)
@@ -45,6 +53,7 @@ def map_of(stretches: Iterable[Mapping[str, Segments]]) -> Map:
     return Map(tuple(ends.astype(np.float64) for ends in lines.values()), tuple(kind for kind, _ in lines))
 
 
+@_on_the_host()
 def scanned(street: road.Street, sensor: Sensor, frame: int, sweep: Sweep | None = None) -> Scan:
     range_m = np.asarray(_scan(street, sensor, np.int32(frame), sweep)[0].range_m)
     return scan_of(sensor, range_m, measured=True, has_shade=True)
@@ -55,6 +64,7 @@ def seed_key(seed: int) -> jax.Array:
     return jax.random.key(seed)
 
 
+@_on_the_host()
 def procedural_drive(
     seed: int = 0,
     frames: Selection = 20,

@@ -1,8 +1,9 @@
 """What rain and fog do to a sweep, and the words for a street."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, Int
 
 from lidarverse_jax.streets.road import Street, between
 
@@ -37,14 +38,11 @@ def attenuation(
     return jnp.clip((spent - 0.9) / 0.2, 0, 1) + 0.02 * street.rain, jnp.exp(-spent)
 
 
-def facts(street: Street) -> Float[Array, " 4"]:
-    """The kind of weather, and then one number for each pair of words on the place: below 0 or above 1 earns them."""
-    kind = (street.rain > 0) + 2 * (street.fog > 0)
-    return jnp.array([kind, 3 * street.lanes - 4, (street.built - 0.5) / 0.4, (street.wooded - 0.18) / 0.27], float)
-
-
-def caption(told: Float[np.ndarray, " 4"], random: np.random.Generator) -> str:
-    """The weather in any of its words, and some of what stands out about the place."""
-    places = [pair[int(x > 1)] for pair, x in zip(_PLACES, told[1:], strict=True) if not 0 <= x <= 1]
-    weather = random.choice([*WEATHER.values()][int(told[0])])
-    return ", ".join([str(weather), *(phrase for phrase in places if random.random() < 0.5)])
+def caption(street: Street, key: Array) -> Int[Array, " 4"]:
+    """Places in `PHRASES`, or -1: the weather in any of its words, and some of what stands out about the place."""
+    kind, counts = (street.rain > 0) + 2 * (street.fog > 0), np.array([len(words) for words in WEATHER.values()])
+    luck = jax.random.uniform(key, (1 + len(_PLACES),))
+    words = (jnp.cumsum(counts) - counts)[kind] + (luck[0] * jnp.asarray(counts)[kind]).astype(int)
+    traits = jnp.array([3 * street.lanes - 4, (street.built - 0.5) / 0.4, (street.wooded - 0.18) / 0.27])
+    told = ((traits < 0) | (traits > 1)) & (luck[1:] < 0.5)
+    return jnp.append(words, jnp.where(told, counts.sum() + 2 * np.arange(len(_PLACES)) + (traits > 1), -1))

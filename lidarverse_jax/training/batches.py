@@ -27,8 +27,14 @@ class Reuse:
     passes: int = 1
 
 
-def example_maker(config: ModelConfig, examples: Any, mesh: Mesh, batch: int, mix: Streets) -> jax.stages.Wrapped:
-    """`(tokenizer, clips or None for streets, key, the batch's number) -> examples`."""
+def example_maker(
+    config: ModelConfig, examples: Any, mesh: Mesh, batch: int, mix: Streets, turns: int
+) -> jax.stages.Wrapped:
+    """`(tokenizer, clips or None for streets, key, the batch's number) -> examples`.
+
+    An accelerator makes its share in so many turns. A CPU makes one at a time, and so can skip what each lacks.
+    """
+    on_cpu = mesh.devices.flat[0].platform == "cpu"
 
     def make(tokenizer: Any, clips: Any, key: jax.Array, number: jax.Array) -> Any:
         key, batch_key = jax.random.split(jax.random.fold_in(key, number))
@@ -40,7 +46,8 @@ def example_maker(config: ModelConfig, examples: Any, mesh: Mesh, batch: int, mi
             )
             return examples(config, tokenizer, clip, key, batch_key)
 
-        return sharding.map_examples(mesh, one)(tokenizer, clips, jax.random.split(key, batch))
+        each = sharding.map_examples(mesh, one, None if on_cpu else turns)
+        return each(tokenizer, clips, jax.random.split(key, batch))
 
     return compiling.jit(make)
 

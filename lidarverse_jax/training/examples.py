@@ -28,6 +28,7 @@ from lidarverse_jax.streets import road
 from lidarverse_jax.training.sources import Clip, lead_frames
 
 _BLIND_SPOTS = 7
+_CACHE_BOXES = 128  # the same for streets and recorded drives, so that their examples have one shape
 _ROUGH_PATCHES, _ROUGHEST = ((1, 2), (4, 4), (8, 16)), 0.008
 _LAYOUT_SLACK_M = 2.0  # how far behind its box's face an object's surface may lie
 
@@ -150,7 +151,7 @@ class Episodes:
 
         def as_told(scans: Scans, range_m: RangeImages) -> Scans:
             boxes = scans.boxes._replace(valid=scans.boxes.valid & (boxed >= self.unboxed_share))
-            return scans._replace(range_m=range_m, boxes=boxes)
+            return scans._replace(range_m=range_m, boxes=boxes.foremost(_CACHE_BOXES))
 
         scans = as_told(clip.scans, jnp.where((frame < known)[:, None, None], evidence_m, clip.scans.range_m))
         world, frozen_m, lead = memory.empty(voxels, 1), jnp.zeros_like(evidence_m), clip.lead

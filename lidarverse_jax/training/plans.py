@@ -56,7 +56,10 @@ class Plan:
         return {name: networks[name] for name in names} if names else networks["tokenizer"]
 
     def maker(self, learner: Learner) -> jax.stages.Wrapped:
-        return batches.example_maker(self.config, self.examples, learner.mesh, self.stage.batch, self.stage.streets)
+        stage = self.stage
+        return batches.example_maker(
+            self.config, self.examples, learner.mesh, stage.batch, stage.streets, learner.accumulate
+        )
 
     def flops_per_step(self, batch: Any) -> float | None:
         one = jax.tree.map(lambda x: jax.ShapeDtypeStruct((1, *x.shape[1:]), x.dtype), batch)
@@ -71,6 +74,7 @@ def _computing(config: ModelConfig, stage: Stage) -> ModelConfig:
         dataclasses.replace(config.tokenizer, dtype=stage.tokenizer_dtype or config.tokenizer.dtype),
         config.dit,
     )
+    dit = dit and dataclasses.replace(dit, dtype=stage.dit_dtype or dit.dtype)
     if stage.saved:
         tokenizer = dataclasses.replace(tokenizer, remat=stage.saved != "everything")
         dit = dit and dataclasses.replace(dit, saved=stage.saved)

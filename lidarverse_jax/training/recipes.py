@@ -57,11 +57,13 @@ class Stage:
     accumulate: int = 1  # each device takes its share of the batch in so many turns; 0 is one example at a time
     saved: Saved | None = None  # what blocks keep for the backward pass, if not as the model says
     tokenizer_dtype: Literal["float32", "float16", "bfloat16"] | None = None  # within this stage alone
+    dit_dtype: Literal["float32", "bfloat16"] | None = None  # likewise
     model: dict[str, Any] = dataclasses.field(default_factory=dict)  # changes to the model, from this stage on
     sensor_turns: tuple[int, ...] = ()  # which of the model's sensors each step takes, in a cycle; by default all
     streets: Streets = Streets()
     reuse: Reuse = Reuse()
     stored_examples: int = 0  # encode so many once, and train from those
+    half_package: bool = False  # store all but the tokenizer in float16
 
 
 @dataclasses.dataclass(frozen=True)

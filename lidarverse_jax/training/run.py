@@ -75,7 +75,9 @@ def _write_result(
     # An array at a time, so that no device ever holds the whole.
     whole = jax.tree.map(lambda x: sharding.to_host(learner.mesh, x) if isinstance(x, jax.Array) else x, kept)
     if hosts.is_first():
-        package.write_package(folder, plan.result, package.tensors_of(whole), trained_on)
+        tensors = package.tensors_of(whole)
+        tensors = package.halved(tensors) if plan.stage.half_package else tensors
+        package.write_package(folder, plan.result, tensors, trained_on)
     hosts.wait_for_all("package written")
 
 

@@ -23,6 +23,7 @@ from lidarverse_jax.rendering.shading import shaded, to_shade
 from lidarverse_jax.simulation.course import Scheduler
 from lidarverse_jax.simulation.frames import frames_of, stack_sweeps
 from lidarverse_jax.streets import road, scanner, trips, weather
+from lidarverse_jax.training.street_text import street_text
 
 _MAX_BOXES, _MAX_SEGMENTS = 512, 65_536
 _SWERVE_M_PER_S2, _SHARPEST_PER_M = 4.0, 0.12
@@ -76,16 +77,6 @@ def frame_numbers(frames: int, lead: int, amid_share: float, key: Array, spacing
     return jnp.concatenate([jnp.round(before).astype(jnp.int32), jnp.arange(frames)])
 
 
-def _text(config: ModelConfig, caption: str, poses: np.ndarray, random: np.random.Generator) -> np.ndarray:
-    told = config.text and config.text.motion_prompts and random.random() < 0.5
-    return embedded(config, caption, motion_prompt(poses, 1 / config.sensor.rate_hz) if told else None)
-
-
-def _street_text(config: ModelConfig, facts: Array, poses: Array, seed: Array) -> np.ndarray:
-    random = np.random.default_rng(int(seed))
-    return _text(config, weather.caption(np.asarray(facts), random), np.asarray(poses), random)
-
-
 def street_clip(
     config: ModelConfig, frames: int, key: Array, mix: Streets = Streets(), lead: int = 0, spacing: int = 0
 ) -> Clip:
@@ -109,15 +100,10 @@ def street_clip(
         street, sweeps = jax.tree.map(functools.partial(jnp.where, driven < mix.trip_share), tripped, own)
     made = scanner.clip(street, config.sensor, numbers, sweeps)
     clip = _led(Clip(made.scans, made.map), lead)
-    if not (config.text and config.dit):
+    if not config.text:
         return clip
-    like = jax.ShapeDtypeStruct((config.text.tokens, config.dit.text_width), jnp.float32)
-    given = (
-        weather.facts(street),
-        clip.scans.sweeps.world_from_start[: 1 if spacing else None],
-        jax.random.bits(jax.random.fold_in(key, 2)),
-    )
-    text = jax.pure_callback(functools.partial(_street_text, config), like, *given, vmap_method="sequential")
+    poses = clip.scans.sweeps.world_from_start[: 1 if spacing else None]
+    text = street_text(config, street, poses, jax.random.fold_in(key, 2))
     return clip._replace(text=text, murky=murky < mix.weather_share)
 
 
@@ -150,6 +136,7 @@ class RecordedClips:
         clip = _led(Clip(scans, scheduler.segments(window.map, frames, origin_m)), self.lead)
         if not self.config.text:
             return clip
-        poses = window.sweeps.world_from_start[self.lead :]
-        given = self.captions.get(window.drive, ""), poses, np.random.default_rng(index)
-        return clip._replace(text=_text(self.config, *given), murky=np.False_)  # type: ignore[arg-type]
+        poses, period_s = window.sweeps.world_from_start[self.lead :], 1 / self.config.sensor.rate_hz
+        told = self.config.text.motion_prompts and np.random.default_rng(index).random() < 0.5
+        words = self.captions.get(window.drive, ""), motion_prompt(poses, period_s) if told else None
+        return clip._replace(text=embedded(self.config, *words), murky=np.False_)  # type: ignore[arg-type]

@@ -1,7 +1,6 @@
 """The one training step, a pure function. It knows no objective by name."""
 
 import functools
-import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -47,7 +46,7 @@ class Learner(NamedTuple):
 
     def _optimizer(self, update: Update) -> optax.GradientTransformation:
         if isinstance(update.optimizer, OptimizerConfig):
-            return build_optimizer(update.optimizer, math.ceil(self.steps / update.every))
+            return build_optimizer(update.optimizer, -(-self.steps // update.every))
         return update.optimizer
 
     def initial_state(self, networks: Networks) -> TrainState:

@@ -112,7 +112,8 @@ def assemble(shapes: Networks, tensors: Mapping[str, Tensor], source: object) ->
     leaves = {}
     for name, leaf in flatten_dict(shapes, sep="/").items():
         layers = [tensors[part].read() for part in layers_of(name, leaf.shape)]
-        leaves[name] = np.stack(layers) if name.startswith(STACKED) else np.array(layers[0])
+        whole = np.stack(layers) if name.startswith(STACKED) else np.array(layers[0])
+        leaves[name] = whole.astype(np.float32) if whole.dtype == np.float16 else whole
     return unflatten_dict(leaves, sep="/")
 
 
@@ -125,6 +126,15 @@ def tensors_of(networks: Networks) -> dict[str, Tensor]:
         for name, leaf in flatten_dict(networks, sep="/").items()
         for index, (part, shape) in enumerate(layers_of(name, leaf.shape).items())
     }
+
+
+def halved(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """In float16, which loads as float32. The tokenizer stays whole, since its rounding would move every point."""
+
+    def half(tensor: Tensor) -> Tensor:
+        return tensor._replace(read=lambda: tensor.read().astype(np.float16))
+
+    return {name: x if name.startswith("tokenizer/") else half(x) for name, x in tensors.items()}
 
 
 def check_sha256(path: epath.PathLike, expected: str) -> None:

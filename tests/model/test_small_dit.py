@@ -38,6 +38,12 @@ def test_groups_are_attention_under_a_mask_and_two_layers_join_all_tokens():
     assert (together.any(axis=0) @ together.any(axis=0)).all()
 
 
+def test_grouping_has_the_gradient_of_a_plain_gather():
+    groups, (x, weights) = token_grid.attention_groups(4, 8, 8, 32), jnp.array(RANDOM.random((2, 1, 4, 2, 256, 4)))
+    found = jax.grad(lambda x: (token_grid.grouped(x, groups) * token_grid.grouped(weights, groups)).sum())(x)
+    np.testing.assert_allclose(found, weights, atol=1e-6)
+
+
 def test_a_whole_clip_a_simulator_and_a_training_rollout_agree():
     dit, variables, (x, told) = SMALL.dit, random_networks(SMALL)["dit"], inputs(5)
     first, later, one = np.zeros(4, int), np.arange(1, 5), np.arange(4) < 1

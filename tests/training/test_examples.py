@@ -8,10 +8,16 @@ import numpy as np
 import pytest
 from toy import CONFIG, room
 
+from lidarverse_data.poses import from_euler
+from lidarverse_jax.language.captions import embedded
+from lidarverse_jax.language.motion import motion_prompt
+from lidarverse_jax.rendering.layout import BoxSlots
 from lidarverse_jax.rendering.shading import shade_of, shaded
+from lidarverse_jax.streets import road, weather
 from lidarverse_jax.training import batches
 from lidarverse_jax.training.examples import Episodes
 from lidarverse_jax.training.sources import frame_numbers
+from lidarverse_jax.training.street_text import street_text
 
 KEYS = jax.random.split(jax.random.key(0), 16)
 
@@ -63,3 +69,24 @@ def test_streets_take_their_share_of_the_batches_and_resume_anywhere(share):
     whole = list(itertools.islice(made(0), 100))
     assert [clips for clips in whole if clips is not None] == list(range(round(100 * (1 - share))))
     assert all(list(itertools.islice(made(first), 5)) == whole[first : first + 5] for first in range(95))
+
+
+@pytest.mark.parametrize("slots", [2, 6])
+def test_the_moving_boxes_are_the_last_to_be_left_out(slots):
+    valid, moving = np.array([[[1, 0, 1, 1]], [[0, 1, 0, 1]]], bool)
+    kept = BoxSlots(np.zeros((1, 4, 4, 4)), np.ones((1, 4, 3)), np.arange(4)[None], moving, valid).foremost(slots)
+    assert kept.valid.shape == (1, slots)
+    assert kept.track[kept.valid].tolist() == [3, 0, 2][:slots]
+
+
+def test_a_streets_text_is_that_of_the_same_words_from_a_user(mini, text_encoder):
+    street = weather.in_weather(road.new_street(KEYS[0]), 1)
+    poses = from_euler(np.outer(range(5), [0.8, -0.1, 0]), -0.02 * np.arange(5))
+    prompt = embedded(mini.config, motion_prompt(poses))
+    texts = np.array(jax.jit(jax.vmap(lambda key: street_text(mini.config, street, np.float32(poses), key)))(KEYS))
+    told = texts[:, 4].any(axis=-1)
+    assert 0 < told.mean() < 1
+    assert (texts[told, 4:11] == prompt[:7]).all()
+    assert {own.tobytes() for own in texts[:, 0]} <= {
+        embedded(mini.config, x)[0].tobytes() for x in weather.WEATHER["rain"]
+    }

@@ -107,6 +107,13 @@ def test_a_pool_serves_each_example_once_a_pass_and_resumes_anywhere():
     assert [batch.tolist() for batch, _ in zip(pooled(4), range(8), strict=False)] == served[4:]
 
 
+def test_a_half_package_loads_as_float32_with_its_tokenizer_whole(tmp_path):
+    networks = jax.device_get(toy.random_networks(toy.CONFIG))
+    package.write_package(tmp_path, toy.CONFIG, package.halved(package.tensors_of(networks)))
+    expected = networks | {"dit": jax.tree.map(lambda x: np.float32(np.float16(x)), networks["dit"])}
+    jax.tree.map(lambda a, b: np.testing.assert_array_equal(a, b, strict=True), lv.load(tmp_path).networks, expected)
+
+
 def test_fine_tuning_starts_from_the_released_weights(released):
     recipe = recipes.load_recipe("finetune", [f"start={released / 'lidarverse-bidir-pai'}"])
     (teacher, _, student), source = plans_of(recipe), lv.load(recipe.start)
