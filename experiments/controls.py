@@ -1,4 +1,4 @@
-"""Each control, on trained weights: the model alone, on procedural streets that it was not trained on.
+"""Each control, on trained weights: the model alone, on plain procedural streets that it was not trained on.
 
 python experiments/controls.py [PART...] [--model MODEL] [--kitti DRIVE] > experiments/results/controls.json
 
@@ -37,7 +37,7 @@ from lidarverse_jax.rendering import shapes
 from lidarverse_jax.simulation import staging
 
 Rows = dict[str, dict[str, Any]]
-street = functools.lru_cache(64)(lv.procedural_drive)
+street = functools.lru_cache(64)(functools.partial(lv.procedural_drive, natural=False))  # heights count from z = 0
 
 
 def mean(values: Iterable[float]) -> list[float]:
@@ -295,7 +295,7 @@ def forecast_figures(model: lv.Model, seed: int, frames: int) -> dict[str, float
 
 def generation_figures(model: lv.Model, seed: int, frames: int) -> dict[str, float]:
     protocol = Protocol("generation", frames, condition="map", temporal_every=0, seed=seed, fuse=False)
-    row = runs.evaluate(protocol, model, runs.streets(1, frames, model.config.sensor, seed))["rows"]["model"]
+    row = runs.evaluate(protocol, model, runs.streets(1, frames, "mini32", seed))["rows"]["model"]
     return {"generated_jsd": row["jsd"]}
 
 

@@ -84,7 +84,7 @@ def text_encoder(mini):
 def street():
     import lidarverse_jax as lv
 
-    return lv.procedural_drive(3, 20)
+    return lv.procedural_drive(3, 20, natural=False)
 
 
 @pytest.fixture

@@ -1,12 +1,14 @@
 """Writing into a folder without losing what is there."""
 
 import contextlib
+import hashlib
 import shutil
 import tempfile
 import uuid
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+import filelock
 from etils import epath
 
 from lidarverse_data.errors import InputError
@@ -26,6 +28,18 @@ def require_empty(folder: Path) -> None:
         raise InputError(
             f"{folder} already holds {names}; expected an empty folder. Choose another, or pass --overwrite."
         )
+
+
+@contextlib.contextmanager
+def sole_writer(folder: Path | epath.Path) -> Iterator[None]:
+    """Refuses a second run on this machine. The lock ends with its process, and leaves nothing in the folder."""
+    name = hashlib.sha256(f"{Path.home()} {folder.resolve()}".encode(errors="replace")).hexdigest()[:24]
+    try:
+        held = filelock.FileLock(Path(tempfile.gettempdir(), f"lidarverse-{name}.lock")).acquire(blocking=False)
+    except filelock.Timeout:
+        raise InputError(f"Another run is writing to {folder}. Wait for it to end, or choose another folder.") from None
+    with held:
+        yield
 
 
 @contextlib.contextmanager

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from etils import epath
 
 from lidarverse_data.errors import InputError, optional, reading
-from lidarverse_data.folders import write_whole
+from lidarverse_data.folders import sole_writer, write_whole
 from lidarverse_data.readers.files import Source
 from lidarverse_data.records import Job, features, write_shard
 from lidarverse_data.training_set import FORMAT_VERSION, INDEX, offline_tfds
@@ -114,16 +114,7 @@ def _write_tfds_metadata(folder: epath.Path, lengths: Mapping[str, list[int]]) -
         )
 
 
-def prepare(
-    splits: Splits,
-    out: epath.PathLike,
-    runner: Runner = on_processes(1),  # noqa: B008
-    *,
-    overwrite: bool = False,
-    report: Callable[[], None] = lambda: None,
-) -> Prepared:
-    """Write a training set. Called again, it does only the drives that are not done, or that lost a file."""
-    out = epath.Path(out).expanduser().resolve()
+def _prepare(splits: Splits, out: epath.Path, runner: Runner, overwrite: bool, report: Callable[[], None]) -> Prepared:
     folder = out / (records := _claim(out, splits, overwrite))
     (folder / "drives").mkdir(parents=True, exist_ok=True)
     jobs = {
@@ -171,8 +162,21 @@ def prepare(
         "left_out": left_out,
     }
     write_whole(out / INDEX, json.dumps(index, indent=1).encode() + b"\n")
-    for path in folder.glob(".partial-*"):
+    for path in [path for path in folder.iterdir() if path.name.startswith(".partial-")]:
         path.unlink()
     if earlier and earlier["records"] != records:
         _remove_records(out, earlier)
     return Prepared(len(sensor_of), sum(map(sum, lengths.values())), remarks + left_out)
+
+
+def prepare(
+    splits: Splits,
+    out: epath.PathLike,
+    runner: Runner = on_processes(1),  # noqa: B008
+    *,
+    overwrite: bool = False,
+    report: Callable[[], None] = lambda: None,
+) -> Prepared:
+    """Write a training set. Called again, it does only the drives that are not done, or that lost a file."""
+    with sole_writer(folder := epath.Path(out).expanduser().resolve()):
+        return _prepare(splits, folder, runner, overwrite, report)

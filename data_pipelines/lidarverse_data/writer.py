@@ -70,8 +70,6 @@ def write_folder(
         raise InputError(f"No scan format {cloud_format!r}; expected one of {', '.join(get_args(CloudFormat))}.")
     if folder.resolve() == Path(drive.source).resolve():
         raise InputError(f"{folder} is the drive that is being read; expected another folder to write into.")
-    if not overwrite:
-        check_target(folder, drive, cloud_format)
     run = {
         "format_version": FORMAT_VERSION,
         "complete": False,
@@ -83,7 +81,10 @@ def write_folder(
         "notes": drive.notes,
     }
     start, has_intensity = time.perf_counter(), False
-    with folders.replacing(folder, _FILES) if folders.contents(folder) else contextlib.nullcontext(folder) as target:
+    with folders.sole_writer(folder), contextlib.ExitStack() as staged:
+        if not overwrite:
+            check_target(folder, drive, cloud_format)
+        target = staged.enter_context(folders.replacing(folder, _FILES)) if folders.contents(folder) else folder
         for number, (frame, scan) in enumerate(zip(drive.frames, scans, strict=True)):
             if number == 0:  # a run that fails before its first scan leaves nothing behind
                 (target / "scans").mkdir(parents=True)

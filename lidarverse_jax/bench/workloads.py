@@ -76,7 +76,7 @@ def model_for(name: str, scans: str | None) -> Model:
 
 
 def street(sensor: Sensor | str, frames: int) -> Drive:
-    return procedural_drive(_STREET, frames, sensor)
+    return procedural_drive(_STREET, frames, sensor, natural=False)
 
 
 def dit_flops_per_block(config: ModelConfig) -> float:

@@ -71,11 +71,11 @@ def procedural_drive(
     sensor: Sensor | str = "mini32",
     weather: str = "clear",
     *,
-    natural: bool = False,
+    natural: bool = True,
 ) -> Drive:
     """A drive along the street of that seed, with exact poses, tracked boxes and a map. Scans are made on demand.
 
-    A `natural` street has hills, ragged foliage and clutter, and its scans lose rays as real ones do.
+    A `natural` street has hills, ragged foliage and clutter, and its scans lose rays as real ones do. Else it is flat.
     """
     numbers, sensor = frame_numbers(frames), load_sensor(sensor)
     if numbers[-1] >= MAX_FRAMES:

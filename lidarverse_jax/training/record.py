@@ -37,6 +37,11 @@ def has_started(root: epath.Path, stage: str) -> bool:
 
 
 def require_own(root: epath.Path) -> None:
+    if odd := re.search(r"[*?[]", str(root.resolve())):
+        raise InputError(
+            f"{root.resolve()} has {odd[0]} in its path, which Orbax reads as a pattern, so that checkpoints would be "
+            "lost. Choose another folder."
+        )
     found = {path.name for path in root.iterdir()} if root.exists() else set()
     if "recipe.json" not in found and found - {"recipe.partial", OWN_SET}:
         raise InputError(

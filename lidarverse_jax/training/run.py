@@ -15,6 +15,7 @@ import numpy as np
 from etils import epath
 
 from lidarverse_data.errors import InputError, reading
+from lidarverse_data.folders import sole_writer
 from lidarverse_data.training_set import TrainingSet, mixture
 from lidarverse_jax import sharding
 from lidarverse_jax.language.captions import embedded
@@ -54,7 +55,11 @@ def _captions(recipe: Recipe, data: list[tuple[TrainingSet, float]]) -> dict[str
     return given
 
 
-def _first_tensors(recipe: Recipe, plan: Plan) -> Mapping[str, package.Tensor]:
+def _first_tensors(root: epath.Path, recipe: Recipe, so_far: list[Plan]) -> Mapping[str, package.Tensor]:
+    *earlier, plan = so_far
+    if earlier:
+        before = root / "models" / earlier[-1].name
+        return starting.fitting(plan.config, package.open_package(before).tensors, before)
     tensors = starting.fitting(plan.config, open_model(recipe.start).tensors, recipe.start) if recipe.start else {}
     return tensors | (starting.cosmos_tensors(plan.config, recipe.cosmos) if recipe.cosmos else {})
 
@@ -174,18 +179,12 @@ def train(
     mixed = ",".join(f"{one.fingerprint}={weight / sum(w for _, w in data):.6g}" for one, weight in data)
     fingerprints = {"data": mixed or None, "start": recipe.start and open_model(recipe.start).fingerprint}
     fingerprints |= {"captions": str(zlib.crc32(json.dumps(captions, sort_keys=True).encode()))} if captions else {}
-    record.claim(root, recipe, plans, fingerprints | {"cosmos": bool(recipe.cosmos)}, retune=retune)
-
-    newest = max((number for number, plan in enumerate(plans) if record.has_started(root, plan.name)), default=0)
-    hosts.wait_for_all("stages listed")
-    for number, plan in list(enumerate(plans))[newest:]:
-
-        def tensors(number: int = number) -> Mapping[str, package.Tensor]:
-            if number == 0:
-                return _first_tensors(recipe, plans[0])
-            before = root / "models" / plans[number - 1].name
-            return starting.fitting(plans[number].config, package.open_package(before).tensors, before)
-
-        heard = functools.partial(lambda plan, step: report(plan.name, step, plan.stage.steps), plan)
-        _run_stage(root, recipe, plan, data, tensors, heard)
+    with sole_writer(root) if hosts.is_first() else contextlib.nullcontext():
+        record.claim(root, recipe, plans, fingerprints | {"cosmos": bool(recipe.cosmos)}, retune=retune)
+        newest = max((number for number, plan in enumerate(plans) if record.has_started(root, plan.name)), default=0)
+        hosts.wait_for_all("stages listed")
+        for number, plan in list(enumerate(plans))[newest:]:
+            tensors = functools.partial(_first_tensors, root, recipe, plans[: number + 1])
+            heard = functools.partial(lambda plan, step: report(plan.name, step, plan.stage.steps), plan)
+            _run_stage(root, recipe, plan, data, tensors, heard)
     return root / "models" / plans[-1].name

@@ -89,6 +89,18 @@ def test_a_failed_run_leaves_earlier_output_alone_and_its_own_scans_readable(tmp
     assert json.loads((tmp_path / "new/run.json").read_text())["complete"] is False
 
 
+def test_a_second_run_into_a_folder_is_refused_until_the_first_has_ended(tmp_path, street):
+    def interrupted():
+        yield street.scan(0)
+        with pytest.raises(lv.InputError, match="Another run"):
+            lv.write_drive(street[5:7], tmp_path / "x/..", overwrite=True)
+        yield street.scan(1)
+
+    write_folder(street[:2], interrupted(), tmp_path)
+    assert scan_bytes(lv.read_drive(tmp_path)) == scan_bytes(street[:2])
+    lv.write_drive(street[5:7], tmp_path, overwrite=True)
+
+
 def test_a_newer_format_is_refused(tmp_path):
     (plain_folder(tmp_path) / "run.json").write_text('{"format_version": 2}')
     with pytest.raises(lv.InputError, match="Upgrade"):

@@ -209,6 +209,24 @@ def test_a_changed_recipe_is_refused(copy, setting, message):
         train(copy, *QUICK, setting)
 
 
+def test_a_folder_in_which_checkpoints_would_be_lost_is_refused(tmp_path):
+    with pytest.raises(lv.InputError, match="pattern"):
+        train(tmp_path / "runs [new]/one", *QUICK)
+    assert not any(tmp_path.iterdir())
+
+
+def test_a_second_job_in_the_folder_is_refused(tmp_path):
+    refused = []
+
+    def second(stage, step, steps):
+        with pytest.raises(lv.InputError, match="Another run"):
+            train(tmp_path, *QUICK)
+        refused.append(step)
+
+    train(tmp_path, *QUICK, report=second)
+    assert refused == [step for step, _ in losses(tmp_path)] == list(range(1, 9))
+
+
 def test_harmless_changes_and_asked_for_ones_go_on(short, copy):
     train(copy, *QUICK, "steps=10", "accumulate=0", "saved=products", "log_every=2", "stages.two.batch=2")
     train(copy, *QUICK, "steps=12", "optimizer.learning_rate=1e-4", retune=True)
