@@ -1,7 +1,6 @@
 import contextlib
 import os
 import sys
-from importlib import metadata
 from pathlib import Path
 
 import pytest
@@ -9,8 +8,6 @@ import pytest
 os.environ["HF_HUB_OFFLINE"] = "1"  # no test may reach the network
 # Most tests run a program once or twice, so LLVM need not optimise it. Set this to 0 to test what users run.
 os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
-if os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] == "1" and metadata.version("jaxlib").startswith("0.10."):
-    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")  # the older ones compile a third sooner
 os.environ.setdefault("HF_HOME", str(Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"), "huggingface")))
 
 

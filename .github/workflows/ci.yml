@@ -16,8 +16,5 @@ jobs:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
-          # The last is python3. The kernels are also checked on 3.12.
-          python-version: |
-            3.12
-            3.11
+          python-version-file: .python-version
       - run: .ci/run

@@ -6,15 +6,15 @@ Products are spelt out as sums: a matrix product would run at reduced precision 
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Float
 
-Array: TypeAlias = Any  # of NumPy or JAX
-Pose: TypeAlias = Float[Array, "*#batch 4 4"]
-Vector: TypeAlias = Float[Array, "*#batch 3"]
-Components: TypeAlias = tuple[Array, Array, Array]  # x, y and z apart, which is how XLA vectorises them on a CPU
+type Array = Any  # of NumPy or JAX
+type Pose = Float[Array, "*#batch 4 4"]
+type Vector = Float[Array, "*#batch 3"]
+type Components = tuple[Array, Array, Array]  # x, y and z apart, which is how XLA vectorises them on a CPU
 
 
 def namespace(*arrays: Array) -> Any:

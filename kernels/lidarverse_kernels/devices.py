@@ -23,7 +23,7 @@ gpu_device_info {
 
 def _default_device() -> Any:
     """`jax.default_device` and the mesh are in the key of `jit`'s caches, so code may ask while it is traced."""
-    chosen = jax.config.jax_default_device  # type: ignore[attr-defined]
+    chosen = jax.config.jax_default_device
     return chosen if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)[0]
 
 

@@ -7,7 +7,7 @@ from the arrays as they are. Every row has the same column mask, which the tenso
 import functools
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +17,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from lidarverse_kernels import devices
 from lidarverse_kernels.mosaic_plan import ALIGNMENT, TOKENS, Plan
 
-Ref: TypeAlias = Any  # Pallas has no one public type for its references
+type Ref = Any  # Pallas has no one public type for its references
 
 PER_TOKEN, PER_NEIGHBOUR = plgpu.Layout.WGMMA.reduce(1), plgpu.Layout.WGMMA.reduce(0)
 _SLOTS = 4  # streamed rows in flight
@@ -173,7 +173,7 @@ def walk(
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
 
     def shared(*shape: int, width: int = dim) -> Any:
-        tiling = plgpu.TilingTransform((8, width)), plgpu.SwizzleTransform(2 * width)
+        tiling = plgpu.TilingTransform((8, width)), plgpu.SwizzleTransform(2 * width)  # type: ignore[abstract]
         return plgpu.SMEM(shape, dtype, transforms=tiling)
 
     flat = jax.ShapeDtypeStruct((batch, rows, columns, heads * dim), dtype)

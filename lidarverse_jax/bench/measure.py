@@ -7,13 +7,12 @@ import resource
 import sys
 import time
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-Result = TypeVar("Result")
 Figures = dict[str, Any]
 Rows = dict[str, Figures]
 
@@ -27,7 +26,7 @@ def require(holds: bool, complaint: str) -> None:
         raise WrongResult(complaint)
 
 
-def timed(work: Callable[..., Result], *arguments: Any) -> tuple[Result, float]:
+def timed[Result](work: Callable[..., Result], *arguments: Any) -> tuple[Result, float]:
     """The result, once the device has finished it, and the seconds that took."""
     start = time.perf_counter()
     result = jax.block_until_ready(work(*arguments))

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from lidarverse_data.poses import Components
-from lidarverse_jax.rendering.loops import Carry, Turn, append_positions, edit_each, if_needed, take
+from lidarverse_jax.rendering.loops import Turn, append_positions, edit_each, if_needed, take
 from lidarverse_jax.rendering.points import CHUNK
 
 Bounds = Float[Array, "*#n 4"]  # on the ground plane: the least x, y, -x and -y
@@ -68,7 +68,7 @@ class VoxelStore(NamedTuple):
     def near(self, places_m: Float[Array, "t 4"], radius_m: float) -> Bool[Array, " chunks"]:
         return (self.filled > 0) & (_gap_m2(self.bounds_m, places_m[:, None]) <= radius_m**2).any(axis=0)
 
-    def edit(
+    def edit[Carry](
         self, wanted: Bool[Array, " chunks"], change: Callable[[Voxels, Carry], tuple[Voxels, Carry]], carry: Carry
     ) -> tuple[Self, Carry]:
         """Change the voxels of the wanted chunks. Any others that `change` is shown have no observations."""

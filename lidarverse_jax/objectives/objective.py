@@ -5,7 +5,7 @@ and the devices, so an objective gives the same result on any mesh and with any 
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import optax
 from jaxtyping import Array, Float
@@ -18,9 +18,7 @@ from lidarverse_jax.objectives.optimizers import OptimizerConfig
 from lidarverse_jax.rendering.points import RangeImages
 
 Logs = dict[str, Float[Array, ""]]
-Optimizer: TypeAlias = (
-    OptimizerConfig | optax.GradientTransformation
-)  # the loop fits a configuration's schedule to the stage
+type Optimizer = OptimizerConfig | optax.GradientTransformation  # the loop fits a configuration's schedule to the stage
 Survey = Callable[[Callable[[Networks, Any], Any]], Any]  # runs a function on many examples, and stacks its results
 
 

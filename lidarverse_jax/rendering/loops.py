@@ -6,16 +6,13 @@ the same body runs once over all items, masked, or a fixed number of times. The 
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
 from lidarverse_kernels import devices
-
-Carry = TypeVar("Carry")
-Items = TypeVar("Items")
 
 
 def _branches_are_cheap() -> bool:
@@ -55,7 +52,7 @@ def _where(chosen: Bool[Array, " n"], new: Array, old: Array) -> Array:
     return old if new is old else jnp.where(chosen.reshape(-1, *[1] * (old.ndim - 1)), new, old)
 
 
-def edit_each(
+def edit_each[Items, Carry](
     wanted: Bool[Array, " n"], body: Callable[[Turn, Items, Carry], tuple[Items, Carry]], items: Items, carry: Carry
 ) -> tuple[Items, Carry]:
     """Replace the wanted items, in order, by what `body` makes of a turn's part of them.
@@ -93,12 +90,12 @@ def edit_each(
     return items, carry
 
 
-def for_each(wanted: Bool[Array, " n"], body: Callable[[Turn, Carry], Carry], carry: Carry) -> Carry:
+def for_each[Carry](wanted: Bool[Array, " n"], body: Callable[[Turn, Carry], Carry], carry: Carry) -> Carry:
     """Fold `body` over the wanted items in order. It must change nothing for those that are not `turn.live`."""
     return edit_each(wanted, lambda turn, _, c: (None, body(turn, c)), None, carry)[1]
 
 
-def while_pending(
+def while_pending[Carry](
     pending: Callable[[Carry], Array], body: Callable[[Int[Array, ""], Carry], Carry], carry: Carry, *, at_most: int
 ) -> Carry:
     """Fold `body(round, carry)` while anything is pending. It must change nothing once nothing is."""
@@ -111,7 +108,7 @@ def while_pending(
     )[1]
 
 
-def if_needed(needed: Bool[Array, ""], work: Callable[[Carry], Carry], carry: Carry) -> Carry:
+def if_needed[Carry](needed: Bool[Array, ""], work: Callable[[Carry], Carry], carry: Carry) -> Carry:
     """`work(carry)`, which may be skipped unless it is needed."""
     return jax.lax.cond(_batch_max(needed), work, lambda c: c, carry) if _branches_are_cheap() else work(carry)
 

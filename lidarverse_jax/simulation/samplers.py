@@ -1,7 +1,6 @@
 """From noise to clean latents."""
 
 from collections.abc import Callable
-from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -10,12 +9,9 @@ from jaxtyping import Array, Bool, Float, Int
 
 from lidarverse_jax.models.config import Sampler
 from lidarverse_jax.models.dit import Conditions, Latents
-from lidarverse_jax.rendering.loops import Carry
-
-Level = TypeVar("Level", np.ndarray, Array)
 
 
-def shift_level(level: Level, shift: float) -> Level:
+def shift_level[Level: (np.ndarray, Array)](level: Level, shift: float) -> Level:
     return shift * level / (1 + (shift - 1) * level)
 
 
@@ -35,7 +31,7 @@ def with_noised_geometry(conditions: Conditions, sigma: Float[Array, "b t"] | fl
     return conditions._replace(geometry=noised(conditions.geometry, sigma * there, key))
 
 
-def sample(
+def sample[Carry](
     sampler: Sampler,
     denoise: Callable[[Latents, Int[Array, "b t"], Carry], tuple[Latents, Carry]],
     carry: Carry,

@@ -34,7 +34,7 @@ def example_maker(
 
     An accelerator makes its share in so many turns. A CPU makes one at a time, and so can skip what each lacks.
     """
-    on_cpu = mesh.devices.flat[0].platform == "cpu"
+    on_cpu = getattr(mesh.abstract_mesh.abstract_device, "platform", None) == "cpu"
 
     def make(tokenizer: Any, clips: Any, key: jax.Array, number: jax.Array) -> Any:
         key, batch_key = jax.random.split(jax.random.fold_in(key, number))

@@ -177,7 +177,8 @@ class Episodes:
         clip = clip._replace(map=clip.map._replace(valid=clip.map.valid & (mapped >= self.unmapped_share)))
         with_layout &= clip.map.valid.any() | clip.scans.boxes.valid.any()
         text = ego = None
-        if clip.text is not None:  # weather that no evidence shows keeps its words, so that no text means clear
+        if clip.text is not None and clip.murky is not None:
+            # Weather that no evidence shows keeps its words, so that no text means clear.
             text = clip.text * ((captioned >= self.text_dropout) | (clip.murky & (known == 0) & (mode < 2)))
         if config.dit and config.dit.ego_state:
             ego = ego_state(config.sensor, clip.scans.sweeps.world_from_start) * (has_ego >= self.ego_dropout)

@@ -8,6 +8,7 @@ from typing import Any
 import jax
 
 from lidarverse_data.errors import InputError
+from lidarverse_data.sensor import Sensor
 from lidarverse_jax import sharding
 from lidarverse_jax.models.config import ModelConfig
 from lidarverse_jax.models.initial import Networks, network_shapes
@@ -81,7 +82,8 @@ def _computing(config: ModelConfig, stage: Stage) -> ModelConfig:
     return dataclasses.replace(config, tokenizer=tokenizer, dit=dit)
 
 
-def plans_of(recipe: Recipe) -> list[Plan]:
+def plans_of(recipe: Recipe, recorded: Sequence[Sensor] = ()) -> list[Plan]:
+    """A stage that names no sensors and has no streets takes those that the recorded ones would be simulated on."""
     plans: list[Plan] = []
     config, before = recipe.model, 0
     for name in recipe.order:
@@ -94,6 +96,9 @@ def plans_of(recipe: Recipe) -> list[Plan]:
             if plans:  # only controls may be added
                 unread: Any = {tensor: package.Tensor(shape, None) for tensor, shape in old.items()}  # type: ignore[arg-type]
                 starting.fitting(config, unread, f"the stage before {where}.model")
+        if not (stage.sensor_turns or stage.streets.share):
+            rows = {config.grid_for(sensor).sensor_id - config.sensor_id for sensor in recorded}
+            stage = dataclasses.replace(stage, sensor_turns=tuple(sorted(rows)))
         grids, build = _computing(config, stage).grids, stage.objective.build(f"{where}.objective", recipe.folder)
         objective, *others = (build(grid, stage.optimizer) for grid in grids)
         if not isinstance(objective, Objective):

@@ -59,7 +59,7 @@ class Stage:
     tokenizer_dtype: Literal["float32", "float16", "bfloat16"] | None = None  # within this stage alone
     dit_dtype: Literal["float32", "bfloat16"] | None = None  # likewise
     model: dict[str, Any] = dataclasses.field(default_factory=dict)  # changes to the model, from this stage on
-    sensor_turns: tuple[int, ...] = ()  # which of the model's sensors each step takes, in a cycle; by default all
+    sensor_turns: tuple[int, ...] = ()  # which of the model's sensors each step takes, in a cycle; see `plans_of`
     streets: Streets = Streets()
     reuse: Reuse = Reuse()
     stored_examples: int = 0  # encode so many once, and train from those

@@ -163,7 +163,8 @@ def train(
 
     With `retune`, a run may go on with another seed, or other numbers for its optimisers.
     """
-    root, plans, data = epath.Path(out).resolve(), plans_of(recipe), mixture(recipe.data) if recipe.data else []
+    root, data = epath.Path(out).resolve(), mixture(recipe.data) if recipe.data else []
+    plans = plans_of(recipe, [sensor for one, _ in data for sensor in one.sensors])
     for plan in plans:  # a mistake in the last stage is found now, and not days later
         plan.learner(recipe.mesh)
         for own, split in ((one, split) for one, _ in data for split in one.splits):

@@ -14,7 +14,7 @@ from lidarverse_data.errors import InputError, reading
 from lidarverse_jax.weights.package import Tensor
 
 _EXPECTED = "a whole archive of tensors from torch.save"
-_STORAGE_TYPES = {
+_STORAGE_TYPES: dict[str, Any] = {
     "DoubleStorage": np.float64,
     "FloatStorage": np.float32,
     "HalfStorage": np.float16,

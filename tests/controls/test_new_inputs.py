@@ -154,7 +154,7 @@ def test_intensity_is_forecast_ray_by_ray_on_the_drives_own_scale(mini):
         return dataclasses.replace(scan, intensity=255 * scan.intensity)
 
     def images(seed):
-        log = lv.procedural_drive(seed, 20).with_scans(in_bytes, intensity_scale=255)
+        log = lv.procedural_drive(seed, 20, natural=False).with_scans(in_bytes, intensity_scale=255)
         scans = lv.forecast(mini, log, observed=5, frames="5:9", fuse=False).scan(8), log.scan(8)
         return [np.pad(s.intensity, (0, 1), constant_values=np.nan)[s.winners(log.sensor)[1]] for s in scans]
 

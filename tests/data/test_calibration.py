@@ -130,7 +130,7 @@ def test_poses_are_estimated_from_the_named_scans_alone(tmp_path, monkeypatch):
     (tmp_path / "000007.bin").write_bytes(b"spoilt")
     drive = lv.with_estimated_poses(lv.read_drive(tmp_path), "0:6")
     np.testing.assert_allclose(drive.poses, np.linalg.inv(true[0]) @ true, atol=0.2)
-    assert "KISS-ICP from scans 0:6" in drive.notes[0]
+    assert "with ICP from scans 0:6" in drive.notes[0]
 
 
 def test_rocking_that_the_poses_miss_is_levelled():
@@ -145,7 +145,7 @@ def test_rocking_that_the_poses_miss_is_levelled():
 
 
 def test_a_slow_drive_with_few_beams_is_not_taken_to_stand_still():
-    street = lv.procedural_drive(503, 12)
+    street = lv.procedural_drive(503, 12, natural=False)
     true_m = np.linalg.norm(street.poses[-1, :3, 3] - street.poses[0, :3, 3])
     found = lv.with_estimated_poses(lv.Drive(street.frames, street.scan, sensor=street.sensor))
     assert 1 < true_m < 4 and np.linalg.norm(found.poses[-1, :3, 3]) == pytest.approx(true_m, rel=0.05)

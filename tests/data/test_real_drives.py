@@ -1,5 +1,6 @@
 """Every real sample, against what its makers say of it."""
 
+import dataclasses
 import json
 import shutil
 
@@ -133,9 +134,16 @@ def test_forecasts_of_pandaset_and_of_a_folder_without_poses(lidarverse, samples
         path = shutil.copytree(path, tmp_path / "bare", ignore=lambda *_: ["poses.txt"])
     span = "--observed", f"{last - 8}:{last - 3}", "--frames", f"{last - 3}:{last + 1}"
     status, _, said = lidarverse("forecast", path, *span, "--model", "raycast", "--out", tmp_path / "out")
-    assert (status, "KISS-ICP" in said) == (0, is_bare)
+    assert (status, "with ICP" in said) == (0, is_bare)
     true_m = true.scan(last).points_m[::20]
     true_m = true_m[(true_m[:, 2] > -1) & (np.linalg.norm(true_m, axis=1) < 25)]
     scans = lv.read_drive(tmp_path / "out").scan(last), true.scan(last - 4)
     ours_m, repeated_m = (np.median(KDTree(scan.points_m).query(true_m)[0]) for scan in scans)
     assert ours_m < 0.6 * repeated_m
+
+
+def test_estimated_poses_drift_by_under_2_per_cent_on_kitti(kitti):
+    true = lv.read_drive(kitti)[:30]
+    found = lv.with_estimated_poses(dataclasses.replace(true, poses=None, motion=None))
+    way_m = (np.linalg.inv(true.poses[0]) @ true.poses[-1])[:3, 3]
+    assert np.linalg.norm(found.poses[-1, :3, 3] - way_m) < 0.02 * np.linalg.norm(way_m)

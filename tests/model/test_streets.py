@@ -15,8 +15,8 @@ natural_street = jax.jit(lambda seed: road.natural(road.new_street(jax.random.ke
 
 
 def test_a_frame_depends_only_on_its_seed_and_number(street):
-    assert scan_bytes(lv.procedural_drive(3, [7, 12])) == scan_bytes(street.select([7, 12]))
-    assert scan_bytes(lv.procedural_drive(4, [7])) != scan_bytes(street.select([7]))
+    assert scan_bytes(lv.procedural_drive(3, [7, 12], natural=False)) == scan_bytes(street.select([7, 12]))
+    assert scan_bytes(lv.procedural_drive(4, [7], natural=False)) != scan_bytes(street.select([7]))
 
 
 @pytest.mark.parametrize("frame", [0, 3000])

@@ -171,6 +171,12 @@ def test_the_shipped_recipes_build(name, released):
     assert plans_of(recipes.load_recipe(name, [f"start={released}"] * ("gpu" in name)))
 
 
+@pytest.mark.parametrize(("recorded", "grid"), [("nuscenes_hdl32e", "mini32"), ("kitti_hdl64e", "mini64")])
+def test_fine_tuning_takes_the_grid_on_which_its_drives_are_simulated(recorded, grid):
+    (plan,) = plans_of(recipes.load_recipe("adapt"), [lv.load_sensor(recorded)])
+    assert [plan.result.grids[turn].sensor.name for turn in plan.turns] == [grid]
+
+
 def test_a_dry_run_counts_what_a_device_holds(lidarverse):
     status, out, _ = lidarverse(
         "train",

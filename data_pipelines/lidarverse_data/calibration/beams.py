@@ -112,7 +112,7 @@ def _voted_rings(points_m: Points, heights_m: np.ndarray) -> Rings:
     flat_m, strongest, nearest_deg = np.hypot(x, y), 0, np.full(len(z), np.inf)
     for number in range(MAX_ROWS // 2):
         pairs = votes[:-1] + votes[1:]
-        (height, first), most = divmod(int(pairs.argmax()), width), pairs.max()
+        (height, first), most = divmod(int(pairs.argmax()), width), int(pairs.max())
         if most < max(_FEWEST_POINTS, (strongest := max(strongest, most)) / 50):
             break
         core = (ring == -1) & (bins[height] >= first) & (bins[height] <= first + 1)
