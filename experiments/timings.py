@@ -1,57 +1,95 @@
-"""Times whole commands, each in a new process: with an empty compilation cache, then again. And a warm simulator.
+"""Times each command and public function on a small input and on one ten times its size.
 
-python experiments/timings.py KITTI_DRIVE > experiments/results/timings.json
+python experiments/timings.py DRIVE > experiments/results/timings.json
+
+The drive needs 108 scans. A command runs in a new process, with an empty compilation cache and then again. So does
+a function, in this process.
 """
 
 import json
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
 
 import lidarverse_jax as lv
+from lidarverse_jax.bench.measure import device_name
+
+SIZES = 10, 100  # scans
 
 
-def once(arguments: tuple[str, ...], cache: str) -> tuple[float, int]:
+def once(arguments: list[str], cache: str) -> tuple[float, int]:
     with tempfile.TemporaryDirectory() as out:
-        start, line = time.perf_counter(), [sys.executable, "-m", "lidarverse_jax", *arguments, "--out", out]
-        process = subprocess.Popen(line, stdout=sys.stderr, env=os.environ | {"XDG_CACHE_HOME": cache})
+        start, line = time.perf_counter(), [sys.executable, "-m", "lidarverse_jax", *arguments]
+        process = subprocess.Popen(line, cwd=out, stdout=sys.stderr, env=os.environ | {"XDG_CACHE_HOME": cache})
         _, status, usage = os.wait4(process.pid, 0)
     if status:
         sys.exit(f"lidarverse {' '.join(arguments)} failed")
     return round(time.perf_counter() - start, 1), round(usage.ru_maxrss / 1024)
 
 
-def command(*arguments: str) -> dict[str, float]:
+def command(small: list[str], large: list[str]) -> dict[str, float]:
+    """The large input finds the small one's programs compiled."""
     with tempfile.TemporaryDirectory() as cache:
-        (first_s, peak_mb), (again_s, _) = once(arguments, cache), once(arguments, cache)
-    return {"first_seconds": first_s, "again_seconds": again_s, "peak_mb": peak_mb}
+        (first_s, first_mb), (again_s, again_mb) = once(small, cache), once(small, cache)
+        row = {"first_s": first_s, "first_mb": first_mb, "again_s": again_s, "again_mb": again_mb}
+        return row | (dict(zip(("large_s", "large_mb"), once(large, cache), strict=True)) if large != small else {})
 
 
-def warm_simulator(blocks: int = 50) -> dict[str, float]:
-    street, simulator, seconds = lv.procedural_drive(11, 1 + 4 * blocks), lv.Simulator(lv.load("mini")), []
-    state = simulator.reset(0, observed=street[:1])
-    for first in range(1, len(street), 4):
-        block, start = street[first : first + 4], time.perf_counter()
-        state, _ = simulator.step(state, lv.Controls(block.poses, block.boxes, street.map))
-        seconds.append(time.perf_counter() - start)
-    return {"frames_per_second": round(4 / statistics.median(seconds), 1)}
+def command_lines(drive: str, part: str, scans: int) -> dict[str, list[str]]:
+    """`part` is a folder with the drive's first scans."""
+    frames, out = ("--frames", str(scans)), ("--out", "out")
+    forecast = ["forecast", drive, "--observed", "8", "--frames", f"8:{8 + scans}", *out]
+    return {
+        "--help": ["--help"],
+        "demo": ["demo"],
+        "inspect": ["inspect", part],
+        "convert": ["convert", drive, *frames, *out],
+        "view": ["view", part, "--out", "out.gif"],
+        "generate": ["generate", *frames, *out],
+        "forecast": forecast,
+        "forecast --model raycast": [*forecast, "--model", "raycast"],
+        "resimulate": ["resimulate", drive, "--observed", str(scans), *frames, "--shift-left", "3.5", *out],
+        "edit": ["edit", drive, *frames, "--insert", "car:12,3,0", *out],
+        "evaluate": ["evaluate", part, drive],
+        "prepare": ["prepare", part, *out],
+        "train debug": ["train", "debug", "--set", f"steps={scans}", *out],
+    }
 
 
-def main(drive: str) -> None:
-    rows = {"demo": command("demo")}
-    for frames in 40, 400:
-        rows[f"generate, {frames} frames"] = command("generate", "--frames", str(frames))
-    for model in "mini", "raycast":
-        log = drive, "--model", model
-        for frames in "10:20", "10:108":
-            rows[f"forecast {frames}, {model}"] = command("forecast", *log, "--observed", "10", "--frames", frames)
-        shifted = "--observed", "0,4,9,14", "--frames", "20", "--shift-left", "3.5"
-        rows[f"resimulate 0:20, {model}"] = command("resimulate", *log, *shifted)
-    rows["Simulator.step, warm"] = warm_simulator()
-    print(json.dumps({"cores": os.cpu_count(), "rows": rows}, indent=1))
+def calls(model: lv.Model, scans: int, out: Path) -> dict[str, Callable[[], Any]]:
+    street, simulator = lv.procedural_drive(11, 1 + scans), lv.Simulator(model)
+    lv.write_drive(street, out, overwrite=True)
+    log, controls = lv.read_drive(out), lv.Controls(street.poses[1:], street.boxes[1:], street.map)
+    return {
+        "procedural_drive": lambda: list(lv.procedural_drive(11, scans).scans()),
+        "read_drive": lambda: list(lv.read_drive(out).scans()),
+        "write_drive": lambda: lv.write_drive(log, out / "copy", overwrite=True),
+        "with_estimated_poses": lambda: lv.with_estimated_poses(lv.Drive(log.frames, log.scan)),
+        "generate": lambda: lv.generate(model, log, frames=scans),
+        "forecast": lambda: lv.forecast(model, log, observed=1, frames=log.frames[1:]),
+        "resimulate": lambda: lv.resimulate(model, log, observed=log.frames[::5], frames=scans, shift_left_m=1),
+        "edit": lambda: lv.edit(model, log, frames=scans, insert=[("car", 12, 3, 0)]),
+        "Simulator.step": lambda: simulator.step(simulator.reset(0, log[:1]), controls),
+    }
+
+
+def main(path: str) -> None:
+    drive, model, functions = str(Path(path).resolve()), lv.load("mini"), {}
+    with tempfile.TemporaryDirectory() as scratch:
+        for scans in SIZES:
+            once(["convert", drive, "--frames", str(scans), "--out", f"{scratch}/{scans}"], scratch)
+        small, large = (command_lines(drive, f"{scratch}/{scans}", scans) for scans in SIZES)
+        commands = {name: command(small[name], large[name]) for name in small}
+        for figure, scans in ("first_s", SIZES[0]), ("again_s", SIZES[0]), ("large_s", SIZES[1]):
+            for name, call in calls(model, scans, Path(scratch, figure)).items():
+                start, _ = time.perf_counter(), call()
+                functions.setdefault(name, {})[figure] = round(time.perf_counter() - start, 2)
+    print(json.dumps({"device": device_name(), "scans": SIZES, "commands": commands, "functions": functions}, indent=1))
 
 
 if __name__ == "__main__":

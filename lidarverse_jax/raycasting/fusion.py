@@ -1,7 +1,9 @@
 """Measured beats imagined: a ray that the observed scans cover keeps their range, and a model supplies the rest."""
 
+import collections
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from concurrent import futures
 
 import numpy as np
 from scipy import ndimage
@@ -12,6 +14,7 @@ from lidarverse_jax.raycasting.raycast import Cast, Image, Raycaster
 
 _ALIKE = 0.15  # two ranges within this share of each other are of one surface
 _AROUND = 0.5, 0.08  # the shares of the rows and of the columns in which measurements have a say in a gap
+_AHEAD = 8  # frames that may be cast before the model has made them
 _SLACK_M = 0.25  # by which a generated surface may stand in space that was seen to be free
 
 
@@ -37,11 +40,26 @@ def fuse(caster: Raycaster, frame: int, cast: Cast, generated: Scan) -> Cast:
     return Cast(np.where(is_added, added_m, cast.range_m), intensity, cast.measured & ~is_open, cast.shut)
 
 
-def fused(caster: Raycaster, generated: Iterable[Scan | None] | None) -> Iterator[Scan]:
-    """The scans of the caster's plan. With no generated ones, they are the measurements alone."""
-    for frame, made in zip(range(caster.frames), generated or itertools.repeat(None), strict=False):
-        if (observed := caster.replayed(frame)) is not None:
-            yield observed
-            continue
-        cast = caster.cast(frame)
-        yield (cast if made is None else fuse(caster, frame, cast, made)).scan(caster.sensor)
+def fused(new_caster: Callable[[], Raycaster], frames: int, generated: Iterable[Scan] | None) -> Iterator[Scan]:
+    """The scans of the caster's plan. With no generated ones, they are the measurements alone.
+
+    Rays are cast on a thread of their own, since the model keeps one core busy while it is traced and compiled.
+    """
+    pool = futures.ThreadPoolExecutor(1)
+    caster = pool.submit(new_caster)
+
+    def measured(frame: int) -> Scan | Cast:
+        observed = caster.result().replayed(frame)
+        return caster.result().cast(frame) if observed is None else observed
+
+    later = (pool.submit(measured, frame) for frame in range(frames))
+    try:
+        queue = collections.deque(itertools.islice(later, _AHEAD))
+        for frame, made in zip(range(frames), generated or itertools.repeat(None), strict=False):
+            queue.extend(itertools.islice(later, 1))
+            found, own = queue.popleft().result(), caster.result()
+            if isinstance(found, Cast):
+                found = (found if made is None else fuse(own, frame, found, made)).scan(own.sensor)
+            yield found
+    finally:
+        pool.shutdown(cancel_futures=True)

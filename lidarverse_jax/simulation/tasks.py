@@ -1,9 +1,11 @@
 """Generation, forecasting and resimulation: three ways to choose a path and the evidence for one rollout."""
 
 import bisect
+import contextlib
 import dataclasses
 import functools
 import itertools
+import threading
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
@@ -52,7 +54,7 @@ class Rollout(NamedTuple):
 
     def scans(self) -> Iterator[Scan]:
         made = self.generated() if self.generated else None
-        made = fused(self.caster(), made) if self.caster else made
+        made = fused(self.caster, len(self.plan), made) if self.caster else made
         return (as_recorded(self.plan, scan, position) for position, scan in enumerate(made or ()))
 
     def run(self) -> Drive:
@@ -206,6 +208,16 @@ def _model_scans(model: Model, route: Drive, evidence: _Evidence, sensor: Sensor
         yield from itertools.islice(simulator.scans(state, controls), len(route))
 
 
+def _read_in_turns(drive: Drive, lock: contextlib.AbstractContextManager[Any]) -> Drive:
+    """The model and the ray caster run side by side, and a reader may keep one open file."""
+
+    def scan(frame: int) -> Scan:
+        with lock:
+            return drive.scan(frame)
+
+    return dataclasses.replace(drive, scan=scan)
+
+
 def _rollout(
     model: Model, route: Drive, wanted: tuple[int, ...], evidence: _Evidence, options: Options, record: dict[str, Any]
 ) -> Rollout:
@@ -214,7 +226,8 @@ def _rollout(
         raise InputError("raycast needs observed scans, so it cannot generate. Use a model such as mini.")
     own = route.sensor or (model.config.sensor if model.config else load_sensor("mini32"))
     output = named.mounted_like(own) if named else own
-    sources, prefix = (part and as_measured(part) for part in evidence[:2])
+    reader = threading.Lock()
+    sources, prefix = (part and as_measured(_read_in_turns(part, reader)) for part in evidence[:2])
     # Scans are made over the source's sweeps, so their times are those of its rate.
     output = dataclasses.replace(output, rate_hz=own.rate_hz) if route.compensated else output
     plan = dataclasses.replace(route.select(wanted), sensor=output, has_scans=True)

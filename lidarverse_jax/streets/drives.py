@@ -71,7 +71,7 @@ def procedural_drive(
     sensor: Sensor | str = "mini32",
     weather: str = "clear",
     *,
-    natural: bool = True,
+    natural: bool = False,
 ) -> Drive:
     """A drive along the street of that seed, with exact poses, tracked boxes and a map. Scans are made on demand.
 

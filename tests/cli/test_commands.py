@@ -1,13 +1,16 @@
 import json
 import re
+import shlex
 import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
+import typer
 
 import lidarverse_jax as lv
 from helpers import files_in
+from lidarverse_jax.cli import app
 from lidarverse_jax.evaluation.scores import range_error, range_images
 
 ROOT = Path(__file__).parents[2]
@@ -104,6 +107,30 @@ def test_the_python_examples_run(page, tmp_path, monkeypatch, street):
     monkeypatch.chdir(tmp_path)
     lv.write_drive(street, "2011_09_26_drive_0001_sync")
     assert len(run_examples(page)["future"]) == len(lv.read_drive("out")) == 10
+
+
+def command_lines(page):
+    text = (ROOT / page).read_text().replace("\\\n", " ")
+    found = re.findall(r"^(?:srun |pip install \S+ && )?lidarverse (.*)$", text, re.MULTILINE)
+    return [shlex.split(line.partition(" > ")[0], comments=True) for line in found]
+
+
+def test_every_command_in_the_docs_parses():
+    lines = [line for page in [*ROOT.glob("*.md"), *ROOT.glob("[dk]*/*.md")] for line in command_lines(page)]
+    assert len(lines) > 40
+    for line in lines:
+        command = typer.main.get_command(app)
+        while hasattr(command, "commands"):
+            command, line = command.commands[line[0]], line[1:]
+        command.make_context("lidarverse", line)
+
+
+@pytest.mark.slow
+def test_the_guide_to_your_drive_runs(lidarverse, tmp_path, monkeypatch, street):
+    monkeypatch.chdir(tmp_path)
+    lv.write_drive(street, "DRIVE")
+    for line in command_lines("docs/your-drive.md"):
+        assert lidarverse(*line, *["--set=steps=2"] * (line[0] == "train"))[0] == 0, line
 
 
 def test_the_example_policy_drives(tmp_path, monkeypatch):

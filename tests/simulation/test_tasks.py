@@ -1,6 +1,8 @@
 """The three tasks and the simulator, with the shipped model on procedural streets."""
 
 import dataclasses
+import threading
+import time
 
 import jax
 import layouts
@@ -60,6 +62,19 @@ def test_a_forecast_reads_no_other_scan_and_no_future_box(model, street):
     assert scan_bytes(found) == scan_bytes(expected)
     assert (found.frames, found.boxes) == (tuple(range(6, 12)), None)
     assert 0.8 < found.scan(6).measured.mean() < 1
+
+
+def test_the_model_and_the_ray_caster_never_read_at_once(mini, street):
+    reading = threading.Lock()
+
+    def scan(frame):
+        assert reading.acquire(blocking=False)
+        time.sleep(0.02)
+        found = street.scan(frame)
+        reading.release()
+        return found
+
+    assert len(lv.forecast(mini, dataclasses.replace(street, scan=scan), observed=6, frames="6:8")) == 2
 
 
 def test_selecting_fewer_frames_changes_none_of_them(mini, street):
