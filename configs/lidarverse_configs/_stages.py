@@ -59,3 +59,21 @@ def student(batch: int) -> Stage:
     optimizer = PAPER_ADAMW | {"learning_rate": 2e-6, "ema": "constant", "ema_decay": 0.99, "ema_start": 40}
     stage = _stage("self_forcing:SelfForcing", "Episodes", 2000, batch, optimizer)
     return stage | {"saved": "nothing", "model": {"cache": {"voxel_m": 0.10}}}
+
+
+def small_planner(sensor: int, steps: int, batch: int, passes: int) -> Stage:
+    """Most of its trips come with no boxes, as a recorded drive's scans do."""
+    return {
+        "model": {"planner": {"width": 96, "heads": 4, "sensor_id": sensor}},
+        "objective": {"name": f"{_OBJECTIVES}.planning:Planning"},
+        "examples": {
+            "name": "lidarverse_jax.training.trip_examples:Trips",
+            "settings": {"restricted_share": 0.15, "unboxed_share": 0.8},
+        },
+        "sensor_turns": (sensor,),
+        "streets": {"share": 1.0},
+        "reuse": {"pool_batches": 100, "passes": passes},
+        "steps": steps,
+        "batch": batch,
+        "optimizer": muon(2e-3, 0.7),
+    }

@@ -5,7 +5,7 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from lidarverse_configs._stages import muon
+from lidarverse_configs._stages import muon, small_planner
 
 _SINK_GAP = 200  # frames
 
@@ -158,7 +158,7 @@ def get_config() -> ConfigDict:
             "optimizer": muon(1.5e-3, 0.8),
         },
     }
-    stages |= _with_controls(stages)
+    stages |= _with_controls(stages) | {"planner": small_planner(0, 4800, 32, 6)}
     order = tuple(stages)
     return ConfigDict(
         {

@@ -1,20 +1,73 @@
-"""A finer `mini`, with a planner. Give it PandaSet, or it trains on procedural streets alone."""
+"""A finer `mini` of 64x512, for one H100. Give it PandaSet, or it trains on procedural streets alone."""
 
+import json
+from importlib import resources
 from typing import Any
 
 from ml_collections import ConfigDict
 
-from lidarverse_configs._stages import muon
+from lidarverse_configs._stages import Stage, muon, small_planner
 
-_SINK_GAP = 200  # frames
 _EXAMPLES, _OBJECTIVES = "lidarverse_jax.training.examples", "lidarverse_jax.objectives"
+_STREETS = {"natural_share": 0.9, "weather_share": 0.2, "swerve_share": 0.3, "trip_share": 0.15, "amid_share": 0.15}
+_ALL_SENSORS = 0, 1, 0, 0, 1, 0, 0, 1, 0, 2
 
 
-def _streets(share: float, **changes: float) -> dict[str, float]:
-    return {"share": share, "natural_share": 0.9, "swerve_share": 0.4, "amid_share": 0.15} | changes
+def _finer(sensor: str) -> dict[str, Any]:
+    table = json.loads((resources.files("lidarverse_data") / f"sensor_tables/{sensor}.json").read_bytes())
+    return {"name": f"{sensor}x512", "columns": 512, "elevation_deg": table["elevation_deg"]}
 
 
-def _clips(frames: int, **changes: Any) -> dict[str, Any]:
+CAUSAL = {"steps": 4, "frames": 5, "trained_context_noise": 0.15}
+LIVE: dict[str, Any] = {
+    "live": True,
+    "lead_share": 0.0,
+    "rough_share": 0.0,
+    "prefill": False,
+    "layout_share": (0.85, 0.3),
+}
+MODEL = {
+    "sensor": _finer("mini64"),
+    "more_sensors": ("mini32", _finer("mini128")),
+    "tokenizer": {
+        "width": 64,
+        "patch": 4,
+        "spatial_depths": (2,),
+        "temporal_depths": (0,),
+        "heads": (0,),
+        "latent_channels": 16,
+        "log_variance_bias": -10.0,
+        "intensity": True,
+        "centred": True,
+        "remat": False,
+    },
+    "dit": {
+        "width": 192,
+        "depth": 6,
+        "heads": 4,
+        "patch": (2, 4),
+        "attention_groups": 8,
+        "directions": True,
+        "detail_width": 48,
+        "modulation_rank": 32,
+        "latent_channels": 16,
+        "text_width": 384,
+        "ego_state": True,
+        "rope_grid": (8, 32),
+        "time_scale": 0.01,
+        "predicts": "clean",
+        "dtype": "float32",
+        "saved": "everything",
+    },
+    "text": {"motion_prompts": True},
+    "layout": {},
+    "conventions": {"actor_layer": True},
+    # The newest scan is drawn whole, so the very first block after it follows the commanded motion.
+    "cache": {"voxel_m": 0.25, "misses_to_remove": 1, "include_latest": True},
+}
+
+
+def clips(frames: int, kind: str = "ConditionedClips", /, **changes: Any) -> dict[str, Any]:
     settings = {
         "frames": frames,
         "known_frames": (1,),
@@ -26,18 +79,17 @@ def _clips(frames: int, **changes: Any) -> dict[str, Any]:
         "rough_share": 0.5,
         "per_clip": True,
         "prefill": True,
-        "pixels": True,
         "unboxed_share": 0.3,
         "restricted_share": 0.3,
         "unshaded_share": 0.1,
         "unmapped_share": 0.25,
-        "shaped_share": 0.15,
         "text_dropout": 0.5,
     }
-    return {"name": f"{_EXAMPLES}:ConditionedClips", "settings": settings | changes}
+    settings |= {"pixels": True, "shaped_share": 0.15} if kind == "ConditionedClips" else {}
+    return {"name": f"{_EXAMPLES}:{kind}", "settings": settings | changes}
 
 
-def _flow(name: str, **changes: Any) -> dict[str, Any]:
+def flow(name: str, **changes: Any) -> dict[str, Any]:
     settings = {
         "error_in": "clean",
         "pure_noise_share": 0.25,
@@ -50,161 +102,107 @@ def _flow(name: str, **changes: Any) -> dict[str, Any]:
     return {"name": f"{_OBJECTIVES}.{name}", "settings": settings | changes}
 
 
-def _world_stages() -> dict[str, Any]:
-    """Chains of single scans on the model's own geometry, then with the rest of the controls, and then clips."""
-    own = {"live": True, "lead_share": 0.0, "rough_share": 0.0, "prefill": False, "layout_share": (0.9, 0.3)}
-    shares = {"known_frames": (1, 1, 2, 3, 4, 7), "known_share": 0.45, "geometry_shares": (0.12, 0.8, 0.08)}
-    chains: dict[str, Any] = {
-        "objective": _flow("resampling:Resampling", sampler={"steps": 4, "visibility": "bidirectional", "frames": 2}),
-        "examples": _clips(8, spacing=5, **own, **shares),
+def _world(steps: int, batch: int, learning_rate: float, decay_share: float, recorded: float = 0.01) -> Stage:
+    return {
+        "steps": steps,
+        "batch": batch,
+        "optimizer": muon(learning_rate, decay_share) | {"warmup_steps": 100, "weight_decay": 0.05},
+        "streets": _STREETS | {"share": 1 - recorded},
         "sensor_turns": (0, 0, 1),
-        "streets": _streets(1.0, swerve_share=0.15, trip_share=0.2),
-        "reuse": {"pool_batches": 100, "passes": 3},
-        "steps": 2400,
-        "batch": 4,
-        "accumulate": 0,
-        "optimizer": muon(2.5e-3, 0.0),
+        "reuse": {"pool_batches": 90, "passes": 4},
+        "dit_dtype": "bfloat16",
     }
-    streets = chains["streets"] | {"weather_share": 0.25}
-    controls = chains | {
-        "model": {"dit": {"text_width": 384, "ego_state": True}, "text": {"motion_prompts": True}},
-        "sensor_turns": (0, 1, 0, 0, 1, 0, 0, 1, 0, 2),
-        "streets": streets,
-        "steps": 4000,
-        "optimizer": muon(2.5e-3, 0.8),
-    }
-    clips = {"streets": streets | {"swerve_share": 0.4, "weather_share": 0.15}, "accumulate": 0}
-    teacher = clips | {
-        "objective": _flow("flow:Flow", sampler={"steps": 8, "visibility": "bidirectional", "frames": 5}),
-        "examples": _clips(5),
-        "sensor_turns": (0, 1),
-        "reuse": {"pool_batches": 200, "passes": 5},
-        "steps": 1000,
-        "batch": 4,
-        "optimizer": muon(6e-4, 0.1),
-    }
-    sampler = {"steps": 4, "frames": 5, "trained_context_noise": 0.15}
-    causal = clips | {
-        "objective": _flow("teacher_forcing:TeacherForcing", sampler=sampler, history="block", sink_gap=_SINK_GAP),
-        "examples": _clips(9, known_frames=(1, 1, 2, 3, 4, 5, 6, 7), lead_share=0.5),
-        "sensor_turns": controls["sensor_turns"],
-        "reuse": {"pool_batches": 250, "passes": 4},
-        "steps": 3000,
-        "batch": 2,
-        "optimizer": muon(6e-4, 0.9),
-    }
-    return {"chains": chains, "controls": controls, "teacher": teacher, "causal": causal}
 
 
-def _heads() -> dict[str, Any]:
-    """The networks that leave the world model as it is."""
-    layout = {
-        "model": {"layout": {}},
-        "objective": {"name": f"{_OBJECTIVES}.layout:layout_flow"},
-        "examples": {"name": "lidarverse_jax.training.graph_examples:Situations"},
-        "steps": 5000,
-        "batch": 64,
-        "optimizer": muon(3e-3, 0.7),
-    }
-    planner = {
-        "model": {"planner": {"width": 96, "heads": 4, "sensor_id": 1}},
-        "objective": {"name": f"{_OBJECTIVES}.planning:Planning"},
-        "examples": {
-            "name": "lidarverse_jax.training.trip_examples:Trips",
-            "settings": {"restricted_share": 0.15, "unboxed_share": 0.8},
+def _world_stages() -> dict[str, Stage]:
+    alone = {"steps": 4, "visibility": "bidirectional", "frames": 2}
+    known = 1, 1, 2, 3, 4, 5, 6, 7
+    return {
+        # Single scans come first: for the same work they show far more streets than clips do.
+        "stills": _world(15_000, 96, 2e-3, 0.0)
+        | {
+            "objective": flow("flow:Flow", sampler=alone),
+            "examples": clips(1, known_share=0.0, geometry_shares=(0.35, 0.5, 0.15), lead_share=1.0),
+            "sensor_turns": _ALL_SENSORS,
+            "reuse": {"pool_batches": 120, "passes": 6},
         },
-        "reuse": {"pool_batches": 300, "passes": 8},
-        "steps": 7200,
-        "batch": 32,
-        "optimizer": muon(2e-3, 0.7),
+        # Each is then made from the model's own earlier ones, as if they were a long run's.
+        "chains": _world(3000, 24, 1.5e-3, 0.0, recorded=0.0)
+        | {
+            "objective": flow("resampling:Resampling", sampler=alone, cache_scans=5),
+            "examples": clips(
+                8, spacing=5, known_frames=(1, 1, 2, 3, 4), known_share=0.4, geometry_shares=(0.1, 0.9, 0.0), **LIVE
+            ),
+        },
+        "teacher": _world(2000, 24, 1e-3, 0.0)
+        | {
+            "objective": flow("flow:Flow", sampler={"steps": 8, "visibility": "bidirectional", "frames": 5}),
+            "examples": clips(5),
+        },
+        "causal": _world(2000, 12, 1e-3, 0.5)
+        | {
+            "objective": flow("teacher_forcing:TeacherForcing", sampler=CAUSAL, history="block"),
+            "examples": clips(9, known_frames=known, lead_share=0.5),
+        },
+        "student": _world(4000, 12, 1e-3, 0.9)
+        | {
+            "objective": flow("resampling:Resampling", sampler=CAUSAL, cache_scans=6),
+            "examples": clips(21, known_frames=(*known, 9, 10), geometry_shares=(0.03, 0.8, 0.17), **LIVE),
+            "sensor_turns": _ALL_SENSORS,
+        },
+        "matching": _world(400, 12, 2e-5, 0.3, recorded=0.0)
+        | {
+            "objective": {
+                "name": f"{_OBJECTIVES}.self_forcing:SelfForcing",
+                "settings": {
+                    "sampler": CAUSAL,
+                    "fake_optimizer": muon(2e-4, 0.0),
+                    "student_every": 3,
+                    "score_frames": 5,
+                    "guidance": 1.0,
+                    "history": "block",
+                    "error_in": "clean",
+                },
+            },
+            "examples": clips(13, "Episodes", known_frames=known, lead_share=0.0, rough_share=0.0, prefill=False),
+            "sensor_turns": (0,),
+            "reuse": {},
+        },
     }
-    shared = {"sensor_turns": (1,), "streets": {"share": 1.0}}
-    return {"layout": layout | shared, "planner": planner | shared}
 
 
 def get_config() -> ConfigDict:
-    model = {
-        "sensor": "mini64",
-        "more_sensors": ("mini32", "mini128"),
-        "tokenizer": {
-            "width": 64,
-            "patch": 4,
-            "spatial_depths": (2,),
-            "temporal_depths": (0,),
-            "heads": (0,),
-            "latent_channels": 16,
-            "log_variance_bias": -10.0,
-            "intensity": True,
-            "centred": True,
-            "remat": False,
-        },
-        "dit": {
-            "width": 192,
-            "depth": 6,
-            "heads": 4,
-            "patch": (2, 4),
-            "attention_groups": 8,
-            "directions": True,
-            "detail_width": 48,
-            "modulation_rank": 32,
-            "latent_channels": 16,
-            "text_width": 0,
-            "rope_grid": (8, 32),
-            "time_scale": 0.01,
-            "predicts": "clean",
-            "dtype": "float32",
-            "saved": "everything",
-        },
-        "conventions": {"sink_distance": _SINK_GAP, "actor_layer": True},
-        # The newest scan is drawn whole, so the very first block after it follows the commanded motion.
-        "cache": {"voxel_m": 0.25, "misses_to_remove": 1, "include_latest": True},
-    }
-    stages = {
-        "tokenizer": {
-            "objective": {
-                "name": f"{_OBJECTIVES}.reconstruction:Reconstruction",
-                "settings": {
-                    "point_weight": 0.1,
-                    "mask_weight": 0.1,
-                    "intensity_weight": 0.1,
-                    "repeat_first": False,
-                    "latent_noise": 0.08,
-                },
+    tokenizer = {
+        "objective": {
+            "name": f"{_OBJECTIVES}.reconstruction:Reconstruction",
+            "settings": {
+                "point_weight": 0.1,
+                "mask_weight": 0.1,
+                "intensity_weight": 0.1,
+                "repeat_first": False,
+                "latent_noise": 0.08,
             },
-            "examples": {
-                "name": f"{_EXAMPLES}:RangeClips",
-                "settings": {"frames": 1, "layout_share": 0.12, "restricted_share": 0.25, "unshaded_share": 0.1},
-            },
-            "sensor_turns": (0, 1),
-            "streets": _streets(0.88, weather_share=0.15),
-            "reuse": {"pool_batches": 1000, "passes": 8},
-            "steps": 24_000,
-            "batch": 2,
-            "optimizer": muon(4e-3, 0.8),
         },
-        # Single scans come first: for the same work they show far more streets than clips do.
-        "stills": {
-            "objective": _flow("flow:Flow", sampler={"steps": 4, "visibility": "bidirectional", "frames": 2}),
-            "examples": _clips(1, known_share=0.0, geometry_shares=(0.27, 0.58, 0.15), lead_share=1.0),
-            "sensor_turns": (0, 0, 1),
-            "streets": _streets(0.98),
-            "reuse": {"pool_batches": 250, "passes": 6},
-            "steps": 3000,
-            "batch": 16,
-            "accumulate": 0,
-            "optimizer": muon(3e-3, 0.0),
+        "examples": {
+            "name": f"{_EXAMPLES}:RangeClips",
+            "settings": {"frames": 1, "layout_share": 0.12, "restricted_share": 0.25, "unshaded_share": 0.1},
         },
+        "sensor_turns": (0, 1),
+        "streets": _STREETS | {"share": 0.95},
+        "reuse": {"pool_batches": 200, "passes": 6},
+        "steps": 12_000,
+        "batch": 32,
+        "optimizer": muon(4e-3, 0.8),
     }
-    stages |= _world_stages() | _heads()
+    layout = {
+        "objective": {"name": f"{_OBJECTIVES}.layout:layout_flow"},
+        "examples": {"name": "lidarverse_jax.training.graph_examples:Situations"},
+        "steps": 5000,
+        "batch": 256,
+        "optimizer": muon(3e-3, 0.7),
+    }
+    layout |= {"sensor_turns": (1,), "streets": {"share": 1.0}}
+    stages = {"tokenizer": tokenizer, "layout": layout, **_world_stages(), "planner": small_planner(1, 6000, 256, 5)}
     return ConfigDict(
-        {
-            "model": model,
-            "stages": stages,
-            "order": tuple(stages),
-            "checkpoint_every": 500,
-            "log_every": 100,
-            "validate_every": 2000,
-            "validation_batches": 4,
-            "cpu_devices": 2,
-        }
+        {"model": MODEL, "stages": stages, "order": tuple(stages), "log_every": 100, "validate_every": 5000}
     )

@@ -1,5 +1,6 @@
 """The `lidarverse` command. A verb parses, calls one function and prints; it imports what it needs when it runs."""
 
+import signal
 import sys
 
 import typer
@@ -38,3 +39,7 @@ def main() -> None:
     except (InputError, OSError) as error:
         print(f"Error: {error}", file=sys.stderr)
         sys.exit(2)
+    except SystemExit as stop:
+        if stop.code == 128 + signal.SIGINT:
+            print("Interrupted. Earlier output is as it was; train, prepare and evaluate resume.", file=sys.stderr)
+        raise

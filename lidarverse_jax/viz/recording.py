@@ -9,7 +9,7 @@ from scipy.spatial.transform import Rotation
 
 from lidarverse_data.calibration import sensor_of
 from lidarverse_data.drive import Drive
-from lidarverse_data.errors import optional
+from lidarverse_data.errors import InputError, optional
 from lidarverse_jax.viz import colours
 from lidarverse_jax.viz.colours import PALETTE, Colouring
 from lidarverse_jax.viz.preview import viewable
@@ -75,11 +75,14 @@ def write_recording(drives: Mapping[str, Drive], path: Path, colouring: Colourin
     """Drives by title, side by side."""
     rr = optional("rerun", "view", "A recording, or the viewer,")
     origin_m = next((drive.poses[0, :3, 3] for drive in drives.values() if drive.poses is not None), np.zeros(3))
-    with rr.RecordingStream("lidarverse") as stream:
-        stream.save(path, default_blueprint=_layout(rr, list(drives)))
-        for number, drive in enumerate(drives.values()):
-            _log(rr, stream, f"drive{number}", drive, origin_m, colouring)
-            for frame in {frame for other in drives.values() for frame in other.frames} - set(drive.frames):
-                stream.set_time("frame", sequence=frame)  # or an earlier scan would stay in view
-                for name in "range", "world/sensor/points", "world/boxes":
-                    stream.log(f"drive{number}/{name}", rr.Clear(recursive=False))
+    try:
+        with rr.RecordingStream("lidarverse") as stream:
+            stream.save(path, default_blueprint=_layout(rr, list(drives)))
+            for number, drive in enumerate(drives.values()):
+                _log(rr, stream, f"drive{number}", drive, origin_m, colouring)
+                for frame in {frame for other in drives.values() for frame in other.frames} - set(drive.frames):
+                    stream.set_time("frame", sequence=frame)  # or an earlier scan would stay in view
+                    for name in "range", "world/sensor/points", "world/boxes":
+                        stream.log(f"drive{number}/{name}", rr.Clear(recursive=False))
+    except RuntimeError as error:  # all that Rerun says of a write that failed
+        raise InputError(f"Rerun could not write {path.name} ({error}). Check that the disk has room.") from error

@@ -1,5 +1,7 @@
 import dataclasses
+import signal
 import subprocess
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -8,6 +10,7 @@ from PIL import Image
 import lidarverse_jax as lv
 from lidarverse_data.poses import from_euler
 from lidarverse_jax.viz import colours
+from lidarverse_jax.viz.recording import write_recording
 
 UTM = from_euler(np.array([500_000.3, 5_400_000.7, 120]), 0.0)
 
@@ -70,3 +73,15 @@ def test_what_cannot_be_shown_is_refused_and_leaves_files_alone(street, tmp_path
         with pytest.raises(lv.InputError, match=message):
             lv.view(dark, **options)
     assert list(tmp_path.iterdir()) == [mine] and mine.read_text() == "mine"
+
+
+def test_a_recording_on_a_full_disk_gets_a_message(street):
+    with pytest.raises(lv.InputError, match="room"):
+        write_recording({"": street[:2]}, Path("/dev/full"))
+
+
+def test_ctrl_c_is_answered_and_leaves_no_part_of_a_file(lidarverse, street, tmp_path, monkeypatch):
+    lv.write_drive(street[:1], tmp_path / "log")
+    monkeypatch.setattr(Image.Image, "save", lambda _, path, **__: (path.touch(), signal.raise_signal(signal.SIGINT)))
+    status, _, said = lidarverse("view", tmp_path / "log", "--out", tmp_path / "look.gif")
+    assert (status, "Interrupted" in said, [path.name for path in tmp_path.iterdir()]) == (130, True, ["log"])
