@@ -67,7 +67,7 @@ MODEL = {
 }
 
 
-def clips(frames: int, kind: str = "ConditionedClips", /, **changes: Any) -> dict[str, Any]:
+def clips(frames: int, **changes: Any) -> dict[str, Any]:
     settings = {
         "frames": frames,
         "known_frames": (1,),
@@ -84,9 +84,10 @@ def clips(frames: int, kind: str = "ConditionedClips", /, **changes: Any) -> dic
         "unshaded_share": 0.1,
         "unmapped_share": 0.25,
         "text_dropout": 0.5,
+        "pixels": True,
+        "shaped_share": 0.15,
     }
-    settings |= {"pixels": True, "shaped_share": 0.15} if kind == "ConditionedClips" else {}
-    return {"name": f"{_EXAMPLES}:{kind}", "settings": settings | changes}
+    return {"name": f"{_EXAMPLES}:ConditionedClips", "settings": settings | changes}
 
 
 def flow(name: str, **changes: Any) -> dict[str, Any]:
@@ -106,7 +107,7 @@ def _world(steps: int, batch: int, learning_rate: float, decay_share: float, rec
     return {
         "steps": steps,
         "batch": batch,
-        "optimizer": muon(learning_rate, decay_share) | {"warmup_steps": 100, "weight_decay": 0.05},
+        "optimizer": muon(learning_rate, decay_share) | {"warmup_steps": 50, "weight_decay": 0.05},
         "streets": _STREETS | {"share": 1 - recorded},
         "sensor_turns": (0, 0, 1),
         "reuse": {"pool_batches": 90, "passes": 4},
@@ -119,7 +120,7 @@ def _world_stages() -> dict[str, Stage]:
     known = 1, 1, 2, 3, 4, 5, 6, 7
     return {
         # Single scans come first: for the same work they show far more streets than clips do.
-        "stills": _world(15_000, 96, 2e-3, 0.0)
+        "stills": _world(15_000, 64, 2e-3, 0.0)
         | {
             "objective": flow("flow:Flow", sampler=alone),
             "examples": clips(1, known_share=0.0, geometry_shares=(0.35, 0.5, 0.15), lead_share=1.0),
@@ -127,46 +128,30 @@ def _world_stages() -> dict[str, Stage]:
             "reuse": {"pool_batches": 120, "passes": 6},
         },
         # Each is then made from the model's own earlier ones, as if they were a long run's.
-        "chains": _world(3000, 24, 1.5e-3, 0.0, recorded=0.0)
+        "chains": _world(3000, 16, 1.5e-3, 0.0, recorded=0.0)
         | {
             "objective": flow("resampling:Resampling", sampler=alone, cache_scans=5),
             "examples": clips(
                 8, spacing=5, known_frames=(1, 1, 2, 3, 4), known_share=0.4, geometry_shares=(0.1, 0.9, 0.0), **LIVE
             ),
         },
-        "teacher": _world(2000, 24, 1e-3, 0.0)
+        "teacher": _world(2000, 16, 1e-3, 0.0, recorded=0.0)
         | {
             "objective": flow("flow:Flow", sampler={"steps": 8, "visibility": "bidirectional", "frames": 5}),
             "examples": clips(5),
+            "sensor_turns": (0,),
         },
-        "causal": _world(2000, 12, 1e-3, 0.5)
+        "causal": _world(2000, 8, 1e-3, 0.0, recorded=0.0)
         | {
             "objective": flow("teacher_forcing:TeacherForcing", sampler=CAUSAL, history="block"),
             "examples": clips(9, known_frames=known, lead_share=0.5),
+            "sensor_turns": (0,),
         },
-        "student": _world(4000, 12, 1e-3, 0.9)
+        "student": _world(4000, 8, 1e-3, 0.9)
         | {
             "objective": flow("resampling:Resampling", sampler=CAUSAL, cache_scans=6),
             "examples": clips(21, known_frames=(*known, 9, 10), geometry_shares=(0.03, 0.8, 0.17), **LIVE),
             "sensor_turns": _ALL_SENSORS,
-        },
-        "matching": _world(400, 12, 2e-5, 0.3, recorded=0.0)
-        | {
-            "objective": {
-                "name": f"{_OBJECTIVES}.self_forcing:SelfForcing",
-                "settings": {
-                    "sampler": CAUSAL,
-                    "fake_optimizer": muon(2e-4, 0.0),
-                    "student_every": 3,
-                    "score_frames": 5,
-                    "guidance": 1.0,
-                    "history": "block",
-                    "error_in": "clean",
-                },
-            },
-            "examples": clips(13, "Episodes", known_frames=known, lead_share=0.0, rough_share=0.0, prefill=False),
-            "sensor_turns": (0,),
-            "reuse": {},
         },
     }
 
@@ -202,7 +187,8 @@ def get_config() -> ConfigDict:
         "optimizer": muon(3e-3, 0.7),
     }
     layout |= {"sensor_turns": (1,), "streets": {"share": 1.0}}
-    stages = {"tokenizer": tokenizer, "layout": layout, **_world_stages(), "planner": small_planner(1, 6000, 256, 5)}
+    planner = small_planner(1, 6000, 128, 5) | {"half_package": True}
+    stages = {"tokenizer": tokenizer, "layout": layout, **_world_stages(), "planner": planner}
     return ConfigDict(
         {"model": MODEL, "stages": stages, "order": tuple(stages), "log_every": 100, "validate_every": 5000}
     )

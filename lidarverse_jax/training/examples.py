@@ -8,11 +8,9 @@ import dataclasses
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Float
 
 from lidarverse_data.errors import InputError
-from lidarverse_data.sensor import Sensor
 from lidarverse_jax.memory.spatial import Scans
 from lidarverse_jax.models import codec
 from lidarverse_jax.models.codec import Variables
@@ -23,13 +21,10 @@ from lidarverse_jax.objectives.flow import LatentClips
 from lidarverse_jax.objectives.resampling import Live
 from lidarverse_jax.objectives.rollout import Episode, with_static_memory
 from lidarverse_jax.rendering.points import RangeImages, nearer
-from lidarverse_jax.rendering.shading import shade_of, shaded
-from lidarverse_jax.streets import road
+from lidarverse_jax.training.flaws import as_a_rig_gives, roughened
 from lidarverse_jax.training.sources import Clip, lead_frames
 
-_BLIND_SPOTS = 7
 _CACHE_BOXES = 128  # the same for streets and recorded drives, so that their examples have one shape
-_ROUGH_PATCHES, _ROUGHEST = ((1, 2), (4, 4), (8, 16)), 0.008
 _LAYOUT_SLACK_M = 2.0  # how far behind its box's face an object's surface may lie
 
 
@@ -44,37 +39,18 @@ def encoded(config: ModelConfig, tokenizer: Variables, range_m: Float[Array, "n 
     return jax.lax.map(encode, (range_m, jax.random.normal(key, (*range_m.shape[:2], *config.latent_shape))))
 
 
-def _field_of_view(sensor: Sensor, share: float, key: Array) -> Bool[Array, "h w"]:
-    """What a real rig might see: at times a narrower fan, and at times blind spots where its vehicle is in the way."""
-    fan_key, spot_key = jax.random.split(key)
-    top, bottom, shadowed, high, low = jax.random.uniform(fan_key, (5,))
-    up_deg = np.array(sensor.elevation_deg)[:, None]
-    seen = (top >= share) | (up_deg <= road.between(high, 1.5, 5))
-    seen &= (bottom >= share / 3) | (up_deg >= road.between(low, -23, -15))
-    around, level, wide, tall = jax.random.uniform(spot_key, (4, _BLIND_SPOTS, 1, 1))
-    across = jnp.sin(sensor.azimuth_rad / 2 - np.pi * around) / road.between(wide**2, 0.02, 0.25)
-    upward = (up_deg - road.between(level**2, -26, -12)) / road.between(tall, 1, 5)
-    return seen & ((shadowed >= share) | (across**2 + upward**2 > 1).all(axis=0))
-
-
-def _as_a_rig_gives(config: ModelConfig, range_m: RangeImages, restricted: float, unshaded: float, key: Array) -> Array:
-    """With a restricted view, and with no intensity, in these shares of the clips."""
-    range_m *= _field_of_view(config.sensor, restricted, key)
-    return jnp.where(jax.random.bernoulli(jax.random.fold_in(key, 2), unshaded), shaded(range_m, 0), range_m)
-
-
 @dataclasses.dataclass(frozen=True)
 class RangeClips:
     """Clips of range images in metres, for the tokenizer."""
 
     frames: int = 8
     layout_share: float = 0.0  # clips that show the map and boxes instead of scans
-    restricted_share: float = 0.0  # see `_field_of_view`
+    restricted_share: float = 0.0  # clips with a narrower fan, or with blind spots
     unshaded_share: float = 0.0  # clips whose intensity is unknown
 
     def __call__(self, config: ModelConfig, tokenizer: Variables, clip: Clip, key: Array, batch_key: Array) -> Array:
         kind_key, fan_key = jax.random.split(key)
-        range_m = _as_a_rig_gives(config, clip.scans.range_m, self.restricted_share, self.unshaded_share, fan_key)
+        range_m = as_a_rig_gives(config, clip.scans.range_m, self.restricted_share, self.unshaded_share, fan_key)
         if not self.layout_share:
             return range_m
         return jax.lax.cond(
@@ -99,7 +75,7 @@ class Episodes:
     per_clip: bool = False  # each clip has its own draw; else the batch shares one
     prefill: bool = False  # known frames are in the rolling cache from the start, as they are in a simulator
     unboxed_share: float = 0.0  # clips whose rolling cache is told of no boxes, as most logs have none
-    restricted_share: float = 0.0  # see `_field_of_view`
+    restricted_share: float = 0.0  # clips with a narrower fan, or with blind spots
     unshaded_share: float = 0.0  # clips whose evidence has no intensity
     unmapped_share: float = 0.0  # layouts that show the boxes alone
     # Clips with geometry that have a block of scans behind them, as all but the start of a run has. It fills the
@@ -114,18 +90,6 @@ class Episodes:
             raise InputError(f"known_frames is {self.known_frames}; expected counts from 1 to below {self.frames}.")
         if min(self.geometry_shares) < 0 or abs(sum(self.geometry_shares) - 1) > 1e-6:
             raise InputError(f"geometry_shares is {self.geometry_shares}; expected three shares that add up to 1.")
-
-    def roughened(self, range_m: RangeImages, key: Array) -> RangeImages:
-        """Patches of several sizes lie up to a few per cent too near or too far."""
-        if not self.rough_share:
-            return range_m
-        share_key, *keys = jax.random.split(key, 1 + len(_ROUGH_PATCHES))
-        chosen, strength = jax.random.uniform(share_key, (2,))
-        (frames, rows, columns), error = range_m.shape, jnp.float32(0)
-        for (high, wide), own in zip(_ROUGH_PATCHES, keys, strict=True):
-            patches = jax.random.normal(own, (frames, -(-rows // high), -(-columns // wide)))
-            error += patches.repeat(high, axis=1).repeat(wide, axis=2)[:, :rows, :columns]
-        return shaded(range_m * (1 + _ROUGHEST * strength * (chosen < self.rough_share) * error), shade_of(range_m))
 
     def episode(self, config: ModelConfig, clip: Clip, key: Array, batch_key: Array) -> Episode:
         """All but its latents."""
@@ -147,7 +111,7 @@ class Episodes:
             sources = frame < jax.random.choice(keys[3], jnp.array(self.source_frames))
 
         # Only the evidence has a restricted view. A model that made such scans too would drift into making them.
-        evidence_m = _as_a_rig_gives(config, clip.scans.range_m, self.restricted_share, self.unshaded_share, fan_key)
+        evidence_m = as_a_rig_gives(config, clip.scans.range_m, self.restricted_share, self.unshaded_share, fan_key)
 
         def as_told(scans: Scans, range_m: RangeImages) -> Scans:
             boxes = scans.boxes._replace(valid=scans.boxes.valid & (boxed >= self.unboxed_share))
@@ -157,10 +121,10 @@ class Episodes:
         world, frozen_m, lead = memory.empty(voxels, 1), jnp.zeros_like(evidence_m), clip.lead
         if lead:
             led = jax.random.bernoulli(jax.random.fold_in(keys[0], 1), self.lead_share)
-            lead_m = _as_a_rig_gives(config, lead.range_m, self.restricted_share, self.unshaded_share, fan_key)
+            lead_m = as_a_rig_gives(config, lead.range_m, self.restricted_share, self.unshaded_share, fan_key)
             lead = lead._replace(range_m=lead_m, valid=lead.valid & led)
             sources &= ~led | (frame < known) | (self.frames > 1)  # a lone frame would be its own source
-            recalled = as_told(lead, self.roughened(lead_m, jax.random.fold_in(key, 6)))
+            recalled = as_told(lead, roughened(lead_m, self.rough_share, jax.random.fold_in(key, 6)))
             world = jax.lax.cond(led & (mode == 1), memory.recall, lambda same, _: same, world, recalled)
         if self.prefill and self.geometry_shares[1]:  # what is never drawn is not compiled
             world, scans = memory.observe(world, scans, known * (mode == 1)), scans._replace(valid=frame >= known)
@@ -216,7 +180,7 @@ class ConditionedClips(Episodes):
         range_m, geometry_m, roll = e.scans.range_m, e.frozen_m, with_static_memory(config).memory.rolling_geometry
         range_m = clip.scans.range_m if self.spacing else range_m
         if self.geometry_shares[1] and (self.frames > 1 or clip.lead) and not self.live:
-            made = e.scans._replace(range_m=self.roughened(range_m, jax.random.fold_in(key, 7)))
+            made = e.scans._replace(range_m=roughened(range_m, self.rough_share, jax.random.fold_in(key, 7)))
             geometry_m = jax.lax.cond(e.rolling, roll, lambda *_: e.frozen_m, e.world, made)
         in_layout = e.use_layout & (e.layout_m > 0) & (jnp.abs(e.layout_m - range_m) < _LAYOUT_SLACK_M)
         if self.shaped_share:

@@ -1,6 +1,7 @@
 """Pictures of drives that need no display: a bird's-eye view above the range image."""
 
 import dataclasses
+import functools
 import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -32,7 +33,7 @@ _FOOTPRINT = np.array([(1, 1, 0), (1, -1, 0), (-1, -1, 0), (-1, 1, 0), (1, 1, 0)
 def viewable(drive: Drive) -> tuple[Drive, Drive]:
     """With a sensor: as it is stored, and as it was measured, which is how it lies on the range image."""
     try:
-        drive = calibrated(drive)
+        drive = calibrated(dataclasses.replace(drive, scan=functools.lru_cache(1)(drive.scan)))  # read once for both
         return drive, drive if drive.motion is None else as_measured(drive)
     except InputError:  # a picture can do with an even fan
         sensor = drive.sensor or Sensor("even", tuple(np.linspace(15, -25, 64).tolist()))

@@ -19,6 +19,7 @@ ROOT = Path(__file__).parents[2]
 OPTIONAL = "grain", "tensorflow_datasets", "ml_collections", "tensorboardX", "pypcd4", "trimesh", "pyarrow", "pandas"
 
 
+@pytest.mark.slow
 def test_the_report_runs_from_a_bare_checkout_without_the_optional_packages(tmp_path):
     checkout, blocked = tmp_path / "checkout", tmp_path / "blocked"
     for folder in "lidarverse_jax", "kernels", "data_pipelines", "configs", "experiments", "tests":

@@ -16,6 +16,7 @@ from lidarverse_jax.rendering.shading import shade_of, shaded
 from lidarverse_jax.streets import road, weather
 from lidarverse_jax.training import batches
 from lidarverse_jax.training.examples import Episodes
+from lidarverse_jax.training.flaws import roughened
 from lidarverse_jax.training.sources import frame_numbers
 from lidarverse_jax.training.street_text import street_text
 
@@ -56,7 +57,7 @@ def test_a_streets_lead_ends_within_a_block_of_its_clip_or_lies_around_it():
 
 def test_rough_scans_keep_their_gaps_and_intensity():
     range_m = shaded(np.float32(np.random.default_rng(0).choice([0, 10], (2, 12, 40))), 77)
-    rough_m = np.array(jax.jit(jax.vmap(Episodes(rough_share=0.5).roughened, (None, 0)))(range_m, KEYS))
+    rough_m = np.array(jax.jit(jax.vmap(lambda key: roughened(range_m, 0.5, key)))(KEYS))
     assert (shade_of(rough_m) == 77 * (range_m > 0)).all()
     error_m = np.abs(rough_m - range_m).max(axis=(1, 2, 3))
     assert 0.2 < np.mean(error_m == 0) < 0.8

@@ -1,5 +1,6 @@
 """`scene.json`: boxes and map lines, as an output folder holds them or as a person writes them."""
 
+import dataclasses
 from pathlib import Path
 from typing import Any
 
@@ -7,10 +8,11 @@ import numpy as np
 
 from lidarverse_data.errors import InputError, reading
 from lidarverse_data.poses import from_euler
-from lidarverse_data.scene import Boxes, Map
+from lidarverse_data.scene import SHAPE_SLICES, Boxes, Map
 from lidarverse_data.tracks import tracked_boxes
 from lidarverse_data.trajectory import checked_poses
 
+_NO_SHAPE = np.zeros((SHAPE_SLICES, 2))
 _SCENE_KEYS = {"format_version", "boxes", "map"}
 _BOX_KEYS = {"track", "label", "moving", "size_m", "pose", "centre_m", "yaw_deg", "shape"}
 
@@ -44,14 +46,10 @@ def _boxes(file: Path, by_frame: dict[str, list[dict[str, Any]]], frames: tuple[
         [box.get("moving", False) for _, box in each] if any("moving" in box for _, box in each) else None,
     )
     if shapes := {(place, str(box["track"])): box["shape"] for place, box in each if "shape" in box}:
+        each_frame = ([shapes.get((n, track), _NO_SHAPE) for track in own.track] for n, own in enumerate(found))
         found = tuple(
-            Boxes.from_json(
-                [
-                    box | ({"shape": shapes[n, box["track"]]} if (n, box["track"]) in shapes else {})
-                    for box in own.to_json()
-                ]
-            )
-            for n, own in enumerate(found)
+            dataclasses.replace(own, shape=np.array(given, float)) if given else own
+            for own, given in zip(found, each_frame, strict=True)
         )
     for frame, boxes in zip(frames, found, strict=True):
         if len(set(boxes.track)) < len(boxes):
