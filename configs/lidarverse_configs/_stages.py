@@ -61,10 +61,10 @@ def student(batch: int) -> Stage:
     return stage | {"saved": "nothing", "model": {"cache": {"voxel_m": 0.10}}}
 
 
-def small_planner(sensor: int, steps: int, batch: int, passes: int) -> Stage:
+def small_planner(sensor: int, places: int, steps: int, batch: int) -> Stage:
     """Most of its trips come with no boxes, as a recorded drive's scans do."""
     return {
-        "model": {"planner": {"width": 96, "heads": 4, "sensor_id": sensor}},
+        "model": {"planner": {"width": 96, "heads": 4, "sensor_id": sensor, "places": places}},
         "objective": {"name": f"{_OBJECTIVES}.planning:Planning"},
         "examples": {
             "name": "lidarverse_jax.training.trip_examples:Trips",
@@ -72,8 +72,7 @@ def small_planner(sensor: int, steps: int, batch: int, passes: int) -> Stage:
         },
         "sensor_turns": (sensor,),
         "streets": {"share": 1.0},
-        "reuse": {"pool_batches": 100, "passes": passes},
         "steps": steps,
         "batch": batch,
-        "optimizer": muon(2e-3, 0.7),
+        "optimizer": muon(2e-3, 0.7) | {"weight_decay": 0.1},
     }

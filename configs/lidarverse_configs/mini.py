@@ -158,7 +158,7 @@ def get_config() -> ConfigDict:
             "optimizer": muon(1.5e-3, 0.8),
         },
     }
-    stages |= _with_controls(stages) | {"planner": small_planner(0, 4800, 32, 6)}
+    stages |= _with_controls(stages) | {"planner": small_planner(0, 64, 4400, 64) | {"stored_examples": 40_000}}
     order = tuple(stages)
     return ConfigDict(
         {

@@ -187,7 +187,7 @@ def get_config() -> ConfigDict:
         "optimizer": muon(3e-3, 0.7),
     }
     layout |= {"sensor_turns": (1,), "streets": {"share": 1.0}}
-    planner = small_planner(1, 6000, 128, 5) | {"half_package": True}
+    planner = small_planner(1, 64, 6000, 128) | {"reuse": {"pool_batches": 100, "passes": 5}, "half_package": True}
     stages = {"tokenizer": tokenizer, "layout": layout, **_world_stages(), "planner": planner}
     return ConfigDict(
         {"model": MODEL, "stages": stages, "order": tuple(stages), "log_every": 100, "validate_every": 5000}

@@ -11,6 +11,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from lidarverse_data.actions import WHEELBASE_M
+from lidarverse_data.errors import InputError
 from lidarverse_data.vehicle import COMMANDS, PLAN_POSES, PLAN_TIMES_S, Plan, Vehicle
 from lidarverse_jax.models.layers import rotate_halves
 from lidarverse_kernels import dense_attention
@@ -34,6 +35,15 @@ class PlannerConfig:
     heads: int = 16
     sampling_steps: int = 5
     sensor_id: int = 0  # the grid whose features it is trained on
+    # If set, that grid's count of tokens, which each get an embedding. Rotary positions do not say which lie ahead.
+    places: int = 0
+    # A collision costs more than a delay. So a plan is the mean of the shortest few of some draws.
+    draws: int = 8
+    shortest: int = 2
+
+    def __post_init__(self) -> None:
+        if not 1 <= self.shortest <= self.draws:
+            raise InputError(f"A plan is of the {self.shortest} shortest of {self.draws} draws; expected 1 to all.")
 
 
 def status_of(vehicle: Vehicle, command: Any) -> Status:
@@ -67,7 +77,11 @@ class Reader(nn.Module):
 
     @nn.compact
     def __call__(self, features: Float[Array, "b tokens width"]) -> tuple[Array, Array]:
-        features = nn.LayerNorm(use_bias=False, use_scale=False)(features)
+        features, (_, tokens, width) = nn.LayerNorm(use_bias=False, use_scale=False)(features), features.shape
+        if self.config.places not in (0, tokens):
+            raise InputError(f"planner.places is {self.config.places}; expected 0, or the {tokens} tokens of a scan.")
+        if self.config.places:
+            features += self.param("places", nn.initializers.normal(1.0), (tokens, width))
         k, v = (_by_head(_dense(self.config.width, name)(features), self.config.heads) for name in ("k", "v"))
         return nn.RMSNorm()(k), v
 
@@ -131,7 +145,7 @@ class ActionDiT(nn.Module):
 
 
 def sample_plan(network: ActionDiT, variables: Any, status: Status, features: Features | None, noise: Numbers) -> Plan:
-    """By Euler's method. It gives a plan for each draw of noise, and the central one for zeros."""
+    """By Euler's method. It gives a plan for each draw of noise."""
     read, steps = network.apply(variables, features, method="read"), network.config.sampling_steps
 
     def descend(step: Array, x: Numbers) -> Numbers:
@@ -141,3 +155,11 @@ def sample_plan(network: ActionDiT, variables: Any, status: Status, features: Fe
         return x - velocity / steps
 
     return jax.lax.fori_loop(0, steps, descend, noise) * _SPREAD + _coasting(status)[:, None]
+
+
+def careful_plan(network: ActionDiT, variables: Any, status: Status, features: Features | None, key: Array) -> Plan:
+    """For a batch of one. Each draw of noise comes with its opposite, so that few of them span the plans."""
+    draws = network.config.draws
+    noise = jax.random.normal(key, (1, -(-draws // 2), PLAN_POSES, 3))
+    plans = sample_plan(network, variables, status, features, jnp.concatenate([noise, -noise], axis=1)[:, :draws])[0]
+    return plans[jnp.hypot(*plans[:, -1, :2].T).argsort()[: network.config.shortest]].mean(axis=0)

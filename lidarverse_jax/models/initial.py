@@ -36,7 +36,7 @@ def initial_networks(config: ModelConfig, key: Array) -> Networks:
         told = jnp.zeros((1, 1, PLAN_POSES, 3)), jnp.zeros((1, 1)), jnp.zeros((1, STATUS))
         network, features = (
             ActionDiT(config.planner, config.dit.depth),
-            jnp.zeros((1, config.dit.depth, 1, config.dit.width)),
+            jnp.zeros((1, config.dit.depth, config.planner.places or 1, config.dit.width)),
         )
         for name, seen in ("planner", features), ("ego_status", None):
             networks[name] = network.init(jax.random.fold_in(key, 3), *told, seen)

@@ -10,10 +10,10 @@ from jaxtyping import Array
 
 from lidarverse_data.errors import InputError
 from lidarverse_data.poses import Sweep
-from lidarverse_data.vehicle import COMMANDS, PLAN_POSES, Plan, Vehicle
+from lidarverse_data.vehicle import COMMANDS, Plan, Vehicle
 from lidarverse_jax import compiling
 from lidarverse_jax.models import codec, streaming_dit
-from lidarverse_jax.models.action_dit import ActionDiT, Features, sample_plan, status_of
+from lidarverse_jax.models.action_dit import ActionDiT, Features, careful_plan, status_of
 from lidarverse_jax.models.config import ModelConfig
 from lidarverse_jax.models.dit import Conditions
 from lidarverse_jax.rendering.layout import BoxSlots
@@ -36,10 +36,9 @@ def features(config: ModelConfig, weights: Weights, state: State, sweep: Sweep, 
 @functools.partial(compiling.jit, static_argnums=0)
 def _plan(config: ModelConfig, variables: Any, vehicle: Vehicle, command: int, key: Array | None, seen: Any) -> Plan:
     assert config.dit is not None and config.planner is not None
-    shape = 1, 1, PLAN_POSES, 3
-    noise = jnp.zeros(shape) if key is None else jax.random.normal(key, shape)
-    given = status_of(vehicle, command)[None], seen and features(config, *seen), noise
-    return sample_plan(ActionDiT(config.planner, config.dit.depth), variables, *given)[0, 0]
+    given = status_of(vehicle, command)[None], seen and features(config, *seen)
+    network = ActionDiT(config.planner, config.dit.depth)
+    return careful_plan(network, variables, *given, jax.random.key(0) if key is None else key)
 
 
 def plan(config: ModelConfig, variables: Any, vehicle: Vehicle, command: str, key: Array | None, *seen: Any) -> Plan:

@@ -293,7 +293,7 @@ class Simulator:
         """The next 4 s, from the scans so far and the vehicle's speed, acceleration and steering.
 
         It is 8 poses, half a second apart: x and y in metres and the heading, of the rear axle and from where that is.
-        Without a key it is the planner's central plan.
+        Without a key, the planner's noise is the same each time.
         """
         course, own = state.course, planner_grid(self.model)
         if course.grid != own.sensor_id or not course.latest or course.origin_m is None:

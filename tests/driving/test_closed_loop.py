@@ -1,6 +1,7 @@
 """Trips, the environments and the planner, with a tiny untrained model."""
 
 import dataclasses
+import json
 
 import gymnasium
 import jax
@@ -18,7 +19,7 @@ from lidarverse_jax.driving.scenes import ProceduralScene, RecordedScene
 from lidarverse_jax.evaluation import planning, reports
 from lidarverse_jax.memory.spatial import Scans
 from lidarverse_jax.models import codec
-from lidarverse_jax.models.action_dit import ActionDiT, PlannerConfig, sample_plan, status_of
+from lidarverse_jax.models.action_dit import ActionDiT, PlannerConfig, careful_plan, status_of
 from lidarverse_jax.models.config import Sampler
 from lidarverse_jax.objectives.planning import features_of
 from lidarverse_jax.simulation.course import Scheduler
@@ -131,13 +132,20 @@ def test_training_shows_the_planner_what_a_simulator_does(model):
         told = Trips().past(TINY, networks["tokenizer"], clip, jax.random.key(0))
         features = features_of(TINY, networks["dit"], jax.tree.map(lambda x: x[None], told))
         status = status_of(episode.vehicle, episode.scene.route.command(episode.vehicle.place_m))[None]
-        return sample_plan(ActionDiT(TINY.planner, 2), networks["planner"], status, features, np.zeros((1, 1, 8, 3)))
+        return careful_plan(ActionDiT(TINY.planner, 2), networks["planner"], status, features, jax.random.key(0))
 
-    expected = as_trained(Clip(scans, scheduler.segments(None, frames, origin_m)))[0, 0]
+    expected = as_trained(Clip(scans, scheduler.segments(None, frames, origin_m)))
     np.testing.assert_allclose(policies.Planner(model)(episode), expected, atol=2e-3)
 
 
-@pytest.mark.parametrize("protocol", ["planning", "closed-loop"])
+def test_minis_planner_stops_for_what_it_sees(lidarverse):
+    status, printed, _ = lidarverse("evaluate", "--protocol", "planning", "--streets", 12, "--json")
+    scores = {name: row["pdms_style"] for name, row in json.loads(printed)["rows"].items()}
+    assert status == 0
+    assert scores["planner"] > 5 + max(scores[name] for name in ("constant_velocity", "planner_other_scene"))
+
+
+@pytest.mark.parametrize("protocol", [pytest.param("planning", marks=pytest.mark.slow), "closed-loop"])
 def test_the_protocols_score_every_policy(model, protocol):
     report = planning.evaluate(protocol, model, 2, first=500, more={"mine": policies.constant_velocity})
     rows = report["rows"]
