@@ -27,13 +27,15 @@ def _sentence_encoder(source: str) -> Callable[[str], Embeddings]:
     """One token for each phrase: the mean of its words' states, with a mean square of 1."""
     onnxruntime, tokenizers = (optional(name, "text", "A caption") for name in ("onnxruntime", "tokenizers"))
     with reading(source, f"a folder or a Hugging Face repository with {' and '.join(_FILES)}"):
-        from huggingface_hub import snapshot_download
+        from huggingface_hub import hf_hub_download
 
-        folder = Path(source if Path(source).is_dir() else snapshot_download(source, allow_patterns=list(_FILES)))
+        weights, vocabulary = (
+            Path(source, name) if Path(source).is_dir() else hf_hub_download(source, name) for name in _FILES
+        )
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = 1  # a pool of its own would spin on the cores that JAX uses
-        network = onnxruntime.InferenceSession(folder / _FILES[0], options, providers=["CPUExecutionProvider"])
-        tokenizer = tokenizers.Tokenizer.from_file(str(folder / _FILES[1]))
+        network = onnxruntime.InferenceSession(weights, options, providers=["CPUExecutionProvider"])
+        tokenizer = tokenizers.Tokenizer.from_file(str(vocabulary))
         tokenizer.padding = None
         encode = tokenizer.compile().encode
 

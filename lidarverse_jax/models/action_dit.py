@@ -37,7 +37,7 @@ class PlannerConfig:
     sensor_id: int = 0  # the grid whose features it is trained on
     # If set, that grid's count of tokens, which each get an embedding. Rotary positions do not say which lie ahead.
     places: int = 0
-    # A collision costs more than a delay. So a plan is the mean of the shortest few of some draws.
+    # A collision costs more than a delay. So a plan goes only as far as the shortest few of some draws.
     draws: int = 8
     shortest: int = 2
 
@@ -162,4 +162,12 @@ def careful_plan(network: ActionDiT, variables: Any, status: Status, features: F
     draws = network.config.draws
     noise = jax.random.normal(key, (1, -(-draws // 2), PLAN_POSES, 3))
     plans = sample_plan(network, variables, status, features, jnp.concatenate([noise, -noise], axis=1)[:, :draws])[0]
-    return plans[jnp.hypot(*plans[:, -1, :2].T).argsort()[: network.config.shortest]].mean(axis=0)
+    # The path is the mean of all, since a few would lean to one side, and in a closed loop that adds up.
+    mean = plans.mean(axis=0)
+    ahead_m = (plans - mean)[..., 0] * jnp.cos(mean[:, 2]) + (plans - mean)[..., 1] * jnp.sin(mean[:, 2])
+    lag_m, path = (
+        ahead_m[ahead_m[:, -1].argsort()[: network.config.shortest]].mean(axis=0),
+        jnp.pad(mean, ((1, 0), (0, 0))),
+    )
+    way_m = jnp.linalg.norm(jnp.diff(path[:, :2], axis=0, prepend=0), axis=-1).cumsum()
+    return jax.vmap(jnp.interp, (None, None, 1), 1)(way_m[1:] + jnp.minimum(lag_m, 0), way_m, path)

@@ -115,7 +115,7 @@ class TemporalAttention(nn.Module):
             return u.reshape(*u.shape[:-1], self.heads, -1).astype(jnp.float32)
 
         # A stream has too few queries for a GPU's matrix units. As sums of products, its past is read where it lies;
-        # as matrix products it would be copied into another layout. (On a CPU, jax 0.10.2 miscompiles such sums.)
+        # as matrix products it would be copied into another layout.
         as_matrices = past is None or devices.platform() != "gpu"
 
         def scores(keys: Array) -> Float[Array, "b t s p n"]:

@@ -174,8 +174,9 @@ def train(
     captions = _captions(recipe, data)
     if captions and not plans[-1].config.text:
         raise InputError("The recipe has captions, and its model takes no text. Set model.text, or leave them out.")
-    for config in (plan.config for plan in plans if plan.config.text):
-        for caption in captions.values() if data else weather.PHRASES[:1]:
+    for config, text in ((plan.config, plan.config.text) for plan in plans if plan.config.text):
+        needs_words = not data or text.motion_prompts  # the readers' threads would each load the encoder
+        for caption in *captions.values(), *weather.PHRASES[:needs_words]:
             embedded(config, caption)
     mixed = ",".join(f"{one.fingerprint}={weight / sum(w for _, w in data):.6g}" for one, weight in data)
     fingerprints = {"data": mixed or None, "start": recipe.start and open_model(recipe.start).fingerprint}

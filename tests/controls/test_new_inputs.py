@@ -149,6 +149,7 @@ def test_sensors_take_their_turns_from_any_step():
     assert all(list(itertools.islice(batches(first), 4)) == whole[first : first + 4] for first in range(8))
 
 
+@pytest.mark.slow
 def test_intensity_is_forecast_ray_by_ray_on_the_drives_own_scale(mini):
     def in_bytes(scan, _):
         return dataclasses.replace(scan, intensity=255 * scan.intensity)

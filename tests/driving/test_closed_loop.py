@@ -12,6 +12,7 @@ from toy import CONFIG, logged, random_networks
 
 import lidarverse_jax as lv
 from lidarverse_data.poses import invert
+from lidarverse_data.vehicle import PLAN_TIMES_S, Vehicle
 from lidarverse_jax.driving import policies
 from lidarverse_jax.driving.environment import DriveEnv
 from lidarverse_jax.driving.episode import Episode
@@ -39,6 +40,7 @@ def model():
     return lv.Model("tiny", TINY, random_networks(TINY))
 
 
+@pytest.mark.slow
 def test_the_expert_turns_and_brakes_where_going_straight_on_fails():
     found = [ProceduralScene(seed, SENSOR) for seed in range(500, 530)]
     assert {Episode(scene).command for scene in found} == {"left", "straight", "right"}
@@ -136,6 +138,14 @@ def test_training_shows_the_planner_what_a_simulator_does(model):
 
     expected = as_trained(Clip(scans, scheduler.segments(None, frames, origin_m)))
     np.testing.assert_allclose(policies.Planner(model)(episode), expected, atol=2e-3)
+
+
+def test_a_careful_plan_is_slower_than_the_mean_and_leans_to_neither_side():
+    network, status = ActionDiT(PlannerConfig(8, 2), 1), status_of(Vehicle(0j, 0.0, 8.0, 0.0, 0.0), 1)[None]
+    untrained = network.init(jax.random.key(0), np.zeros((1, 1, 8, 3)), np.zeros((1, 1)), status, None)  # gives noise
+    plan = careful_plan(network, untrained, status, None, jax.random.key(0))
+    np.testing.assert_allclose(plan[:, 1:], 0, atol=1e-5)
+    assert (plan[:, 0] <= 8 * PLAN_TIMES_S + 1e-4).all() and 16 < plan[-1, 0] < 31
 
 
 def test_minis_planner_stops_for_what_it_sees(lidarverse):

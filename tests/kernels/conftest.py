@@ -1,12 +1,10 @@
 import os
 
-import jax
 import pytest
 
 # In the interpreter, a warpgroup that waits at a barrier holds one of XLA's threads. With a thread for each core,
 # a small machine has none left for the warpgroup that is waited for, and hangs.
-if jax.__version_info__ >= (0, 11):
-    os.environ.setdefault("PJRT_NPROC", "8")
+os.environ.setdefault("PJRT_NPROC", "8")
 
 
 @pytest.fixture(autouse=True)

@@ -199,6 +199,7 @@ def test_the_direct_gradient_is_the_scores_gap_over_the_distance_and_the_count()
         np.testing.assert_allclose(found(made.latents).mean((0, 2, 3, 4)), [0, expected, expected], atol=1e-5)
 
 
+@pytest.mark.slow
 def test_consistency_distillation_moves_a_student_onto_the_teachers_distribution():
     @dataclasses.dataclass(frozen=True)
     class OnTheToy(Consistency):

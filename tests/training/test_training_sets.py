@@ -160,6 +160,7 @@ def test_splits_are_by_drive_in_any_order(tmp_path):
     assert not set(forward["train"]) & set(forward["validation"])
 
 
+@pytest.mark.slow
 def test_prepare_then_train_on_pandaset_and_kitti_mixed(lidarverse, samples, tmp_path):
     for name, path in ("a", "pandaset"), ("b", "kitti_odometry"):
         assert lidarverse("prepare", samples / path, "--out", tmp_path / name)[0] == 0
