@@ -40,7 +40,7 @@ def fuse(caster: Raycaster, frame: int, cast: Cast, generated: Scan) -> Cast:
     return Cast(np.where(is_added, added_m, cast.range_m), intensity, cast.measured & ~is_open, cast.shut)
 
 
-def fused(new_caster: Callable[[], Raycaster], frames: int, generated: Iterable[Scan] | None) -> Iterator[Scan]:
+def fused(new_caster: Callable[[], Raycaster], frames: int, generated: Iterable[Scan | None] | None) -> Iterator[Scan]:
     """The scans of the caster's plan. With no generated ones, they are the measurements alone.
 
     Rays are cast on a thread of their own, since the model keeps one core busy while it is traced and compiled.
