@@ -17,7 +17,6 @@ from pathlib import Path
 from typing import Any
 
 import lidarverse_jax as lv
-from lidarverse_jax.bench.measure import device_name
 
 SIZES = 10, 100  # scans
 
@@ -57,11 +56,12 @@ def command_lines(drive: str, part: str, scans: int) -> dict[str, list[str]]:
         "edit": ["edit", drive, *frames, "--insert", "car:12,3,0", *out],
         "evaluate": ["evaluate", part, drive],
         "prepare": ["prepare", part, *out],
+        "import": ["import", str(Path(__file__).resolve().parents[1] / "tests/weights/released"), *out],
         "train debug": ["train", "debug", "--set", f"steps={scans}", *out],
     }
 
 
-def calls(model: lv.Model, scans: int, out: Path) -> dict[str, Callable[[], Any]]:
+def calls(model: "lv.Model", scans: int, out: Path) -> dict[str, Callable[[], Any]]:
     street, simulator = lv.procedural_drive(11, 1 + scans), lv.Simulator(model)
     lv.write_drive(street, out, overwrite=True)
     log, controls = lv.read_drive(out), lv.Controls(street.poses[1:], street.boxes[1:], street.map)
@@ -79,17 +79,18 @@ def calls(model: lv.Model, scans: int, out: Path) -> dict[str, Callable[[], Any]
 
 
 def main(path: str) -> None:
-    drive, model, functions = str(Path(path).resolve()), lv.load("mini"), {}
+    drive, functions = str(Path(path).resolve()), {}
     with tempfile.TemporaryDirectory() as scratch:
         for scans in SIZES:
             once(["convert", drive, "--frames", str(scans), "--out", f"{scratch}/{scans}"], scratch)
         small, large = (command_lines(drive, f"{scratch}/{scans}", scans) for scans in SIZES)
         commands = {name: command(small[name], large[name]) for name in small}
-        for figure, scans in ("first_s", SIZES[0]), ("again_s", SIZES[0]), ("large_s", SIZES[1]):
+        model = lv.load("mini")  # only now, since a child's peak of memory starts at its parent's
+        for figure, scans in zip(("first_s", "again_s", "large_first_s", "large_s"), sorted(SIZES * 2), strict=True):
             for name, call in calls(model, scans, Path(scratch, figure)).items():
                 start, _ = time.perf_counter(), call()
                 functions.setdefault(name, {})[figure] = round(time.perf_counter() - start, 2)
-    print(json.dumps({"device": device_name(), "scans": SIZES, "commands": commands, "functions": functions}, indent=1))
+    print(json.dumps({"cores": os.cpu_count(), "scans": SIZES, "commands": commands, "functions": functions}, indent=1))
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """A log's poses drift by decimetres between scans. Registering the observed scans on each other takes that out."""
 
 import collections
+import functools
 from collections.abc import Callable, Iterable
 
 import numpy as np
@@ -10,7 +11,7 @@ from lidarverse_data.poses import Pose, invert
 from lidarverse_data.trajectory import Poses, Times
 
 _PARTNER_S = 0.35  # a scan is registered on the latest one within this time, so that errors add up slowly
-_FARTHEST_M = 15.0
+_FARTHEST_M, _KEPT_TIMES = 15.0, 256
 _MOST_M, _MOST_RAD = 0.5, 0.03  # a larger change is more likely a failure of the registration
 _LEAST_M, _LEAST_RAD = 0.015, 0.0005  # and a smaller one its noise
 
@@ -38,6 +39,7 @@ def corrections(poses: Poses, times_s: Times, clouds_backwards: Iterable[np.ndar
             refined[position] = refined[partner] @ _step(cloud_m, partner_m, invert(poses[partner]) @ poses[position])
         later.append((position, cloud_m))
 
+    @functools.lru_cache(_KEPT_TIMES)  # each box asks
     def at(time_s: float) -> Pose:
         within_s = np.clip([time_s], times_s[0], times_s[-1])
         ours, logged = (trajectory.interpolated(times_s, own, within_s)[0] for own in (refined, poses))

@@ -95,9 +95,15 @@ def _witness(own: Sighting, other: Sighting) -> _Witness:
 
 
 def _overlaps(points_m: Points, witness: _Witness, shifts: Sequence[np.ndarray]) -> Float[np.ndarray, "x y"]:
-    total = np.zeros([len(own) for own in shifts])
-    for z, x, y in zip(_slices(points_m), *_cells(points_m, _MATCH_CELL_M), strict=True):
-        total += witness.occupied[z].take(x + shifts[0], 0, mode="clip").take(y + shifts[1], 1, mode="clip")
+    """Each axis's shifts are consecutive."""
+    (xs, ys), (wide, deep) = _cells(points_m, _MATCH_CELL_M), map(len, shifts)
+    x_range, y_range = (
+        np.arange(c.min() + own[0], c.max() + own[-1] + 1) for c, own in zip((xs, ys), shifts, strict=True)
+    )
+    around = witness.occupied.take(x_range, 1, mode="clip").take(y_range, 2, mode="clip").astype(np.uint16)
+    total = np.zeros((wide, deep), np.uint16)  # there are at most `_SAMPLES` points
+    for z, x, y in np.c_[_slices(points_m), xs - xs.min(), ys - ys.min()].tolist():
+        total += around[z, x : x + wide, y : y + deep]
     return total / (4 * len(points_m))
 
 

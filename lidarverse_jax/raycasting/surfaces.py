@@ -16,6 +16,7 @@ from jaxtyping import Array, Bool, Float, Int
 from lidarverse_data.geometry import Pixel, in_range, lift_components, project, to_world
 from lidarverse_data.poses import Components, Sweep, components, dot, rotate, transform
 from lidarverse_data.sensor import Sensor
+from lidarverse_jax.rendering.loops import if_needed
 from lidarverse_jax.rendering.points import shifted
 
 Image = Float[Array, "h w"]
@@ -129,7 +130,7 @@ def with_actors(sensor: Sensor, view: View, actor: Int[Array, "h w"]) -> View:
     )
 
 
-def _landings(sensor: Sensor, sweep: Sweep, point_m: Components, drawn: Bool[Array, "h w"]) -> Int[Array, "2 g v"]:
+def _landings(sensor: Sensor, sweep: Sweep, point_m: Components, drawn: Bool[Array, "*n"]) -> Int[Array, "2 g v"]:
     """For each ray, the point that lands closest to it and the one nearest the sensor; else a neighbour's."""
     pixel, count = project(sensor, sweep, point_m, jax.lax.fori_loop), sensor.rows * sensor.columns
     place = jnp.where(
@@ -220,7 +221,11 @@ def _bridged(layers: list[Image], step: tuple[int, int], reach: int) -> list[Ima
 
 def _closed(reach: int, *layers: Image) -> list[Image]:
     """A surface that is seen from nearer than it was measured has gaps between its points."""
-    return _bridged(_bridged(list(layers), (0, 1), reach), (1, 0), reach)
+    found = list(layers)
+    for step in (0, 1), (1, 0):  # behind a branch, or XLA computes the layers again for each shift of them
+        bridge = functools.partial(_bridged, step=step, reach=reach)
+        found = if_needed(jnp.isfinite(found[0]).any(), bridge, found)
+    return found
 
 
 @jax.jit
@@ -236,9 +241,19 @@ def verdict(depths: Depths, each: list[Testimony]) -> list[Image]:
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def actors(
-    sensor: Sensor, source: Sensor, sweep: Sweep, view: View, moves: Float[Array, "actors 4 4"], drawn: Array
+    sensor: Sensor,
+    source: Sensor,
+    sweep: Sweep,
+    view: View,
+    pixels: Int[Array, " n"],
+    moves: Float[Array, "actors 4 4"],
+    drawn: Array,
 ) -> list[Image]:
-    """The range, intensity and number of a view's actors, each moved rigidly. A point covers what its own pixel did."""
+    """The range, intensity and number of a view's actors, each moved rigidly. A point covers what its own pixel did.
+
+    `pixels` rise, and hold all of the actors' own.
+    """
+    view = View(view.sweep, *_at(view[1:], pixels))  # type: ignore[arg-type]
     move = moves[view.actor]
     view = view._replace(point_m=transform(move, view.point_m), normal=rotate(move, view.normal))
     index = _landings(sensor, sweep, view.point_m, (view.range_m > 0) & drawn[view.actor])[1]
@@ -246,9 +261,10 @@ def actors(
     origin_m, ray = _rays(sensor, sweep)
     point_m = _minus(_at(view.point_m, index), origin_m)
     x, y, z = _minus(point_m, _scaled(ray, dot(point_m, ray)))
-    tall_rad, reach_m = np.abs(np.gradient(source.elevation_rad))[:, None], 0.6 * view.range_m
+    tall_rad, reach_m = jnp.abs(np.gradient(source.elevation_rad))[pixels // source.columns], 0.6 * view.range_m
     wide_m, tall_m = ((reach_m * rad).ravel()[index] for rad in (2 * np.pi / source.columns, tall_rad))
     covered = (
         (index >= 0) & (jnp.hypot(x, y) < wide_m + range_m * np.pi / sensor.columns) & (jnp.abs(z) < tall_m + 0.03)
     )
-    return _closed(6, jnp.where(covered, range_m, jnp.inf), view.intensity.ravel()[index], view.actor.ravel()[index])
+    layers = [jnp.where(covered, range_m, jnp.inf), view.intensity.ravel()[index], view.actor.ravel()[index]]
+    return _closed(6, *layers)

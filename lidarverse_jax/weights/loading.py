@@ -58,9 +58,11 @@ def load(source: Source = "mini") -> Model:
     if source == "raycast":
         return Model("raycast", None, {})
     config, tensors, fingerprint, trained_on = open_model(source)
-    with reading(source, "an architecture that can be built"):
-        shapes = network_shapes(config)
-    return Model(str(source), config, package.assemble(shapes, tensors, source), fingerprint, trained_on=trained_on)
+    if source not in _SHIPPED:  # building the networks takes a second, and a test does it for those
+        with reading(source, "an architecture that can be built"):
+            shapes = network_shapes(config)
+        package.check_fit(shapes, tensors, source)
+    return Model(str(source), config, package.assemble(tensors), fingerprint, trained_on=trained_on)
 
 
 def import_model(source: Source, out: Source, *, overwrite: bool = False) -> None:

@@ -1,5 +1,6 @@
 """A model package: `config.json` and safetensors weights."""
 
+import collections
 import dataclasses
 import functools
 import hashlib
@@ -107,11 +108,12 @@ def check_shapes(expected: Mapping[str, tuple[int, ...]], tensors: Mapping[str, 
         )
 
 
-def assemble(shapes: Networks, tensors: Mapping[str, Tensor], source: object) -> Networks:
-    check_fit(shapes, tensors, source)
+def assemble(tensors: Mapping[str, Tensor]) -> Networks:
+    """Of tensors that fit their configuration."""
     leaves = {}
-    for name, leaf in flatten_dict(shapes, sep="/").items():
-        layers = [tensors[part].read() for part in layers_of(name, leaf.shape)]
+    counts = collections.Counter(name.rpartition("/")[0] if name.startswith(STACKED) else name for name in tensors)
+    for name, count in sorted(counts.items()):
+        layers = [tensors[part].read() for part in layers_of(name, (count,))]
         whole = np.stack(layers) if name.startswith(STACKED) else np.array(layers[0])
         leaves[name] = whole.astype(np.float32) if whole.dtype == np.float16 else whole
     return unflatten_dict(leaves, sep="/")

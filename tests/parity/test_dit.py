@@ -29,7 +29,8 @@ def shapes_of(dit):
 @pytest.fixture(scope="module")
 def model():
     config, tensors = map_dit(files.lazy(files.weights("dit")), files.description("dit"))
-    variables = package.assemble(shapes_of(config), tensors, "the vectors")["dit"]
+    package.check_fit(shapes_of(config), tensors, "the vectors")
+    variables = package.assemble(tensors)["dit"]
     return DiT(dataclasses.replace(config, dtype="float32")), variables
 
 

@@ -28,7 +28,8 @@ def model():
     tokenizer, tensors = map_tokenizer(files.lazy(theirs), description)
     sensor = Sensor.from_rays(IO["ray_directions"], **{key: description[key] for key in ("min_range_m", "max_range_m")})
     config = ModelConfig(sensor, tokenizer, None, RELEASED_CONVENTIONS)
-    return config, package.assemble(network_shapes(config), tensors, "the vectors")["tokenizer"]
+    package.check_fit(network_shapes(config), tensors, "the vectors")
+    return config, package.assemble(tensors)["tokenizer"]
 
 
 def pixels(prefix=""):

@@ -19,6 +19,7 @@ import parity_files
 from helpers import compilations, files_in
 from lidarverse_jax import sharding
 from lidarverse_jax.models import codec
+from lidarverse_jax.models.initial import network_shapes
 from lidarverse_jax.training import batches, recipes, run, starting
 from lidarverse_jax.training.journal import Journal
 from lidarverse_jax.training.plans import plans_of
@@ -105,6 +106,11 @@ def test_a_pool_serves_each_example_once_a_pass_and_resumes_anywhere():
     assert [sorted(np.ravel(served[n : n + 3])) for n in (0, 3, 6)] == [[*range(6)], [*range(6)], [*range(6, 12)]]
     assert served[:3] != served[3:6]
     assert [batch.tolist() for batch, _ in zip(pooled(4), range(8), strict=False)] == served[4:]
+
+
+def test_the_shipped_weights_fit_their_architecture_and_are_under_16_mb(mini):
+    assert jax.tree.map(np.shape, mini.networks) == jax.tree.map(np.shape, network_shapes(mini.config))
+    assert sum(path.stat().st_size for path in Path(package.__file__).with_name("mini").iterdir()) < 16e6
 
 
 def test_a_half_package_loads_as_float32_with_its_tokenizer_whole(tmp_path):
