@@ -1,5 +1,6 @@
 """The `lidarverse` command. A verb parses, calls one function and prints; it imports what it needs when it runs."""
 
+import gc
 import signal
 import sys
 
@@ -34,6 +35,7 @@ app.add_typer(bench.app, name="bench")
 
 
 def main() -> None:
+    gc.set_threshold(100_000)  # tracing makes millions of small objects, and few cycles
     try:
         app(prog_name="lidarverse")
     except (InputError, OSError) as error:

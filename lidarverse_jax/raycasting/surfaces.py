@@ -253,7 +253,7 @@ def actors(
 
     `pixels` rise, and hold all of the actors' own.
     """
-    view = View(view.sweep, *_at(view[1:], pixels))  # type: ignore[arg-type]
+    view = View._make((view.sweep, *_at(view[1:], pixels)))  # type: ignore[arg-type]
     move = moves[view.actor]
     view = view._replace(point_m=transform(move, view.point_m), normal=rotate(move, view.normal))
     index = _landings(sensor, sweep, view.point_m, (view.range_m > 0) & drawn[view.actor])[1]
