@@ -149,7 +149,12 @@ def test_the_examples_of_the_controls_run():
     ("task", "observed", "frames"),
     [
         (["forecast", "--observed", "0:5", "--frames", "5:9"], range(5), range(5, 9)),
-        (["resimulate", "--observed", "0,4", "--frames", "0:5", "--shift-left", "3.5"], (0, 4), range(5)),
+        pytest.param(
+            ["resimulate", "--observed", "0,4", "--frames", "0:5", "--shift-left", "3.5"],
+            (0, 4),
+            range(5),
+            marks=pytest.mark.slow,
+        ),
     ],
     ids=["forecast", "resimulate"],
 )

@@ -1,5 +1,4 @@
 import dataclasses
-import signal
 import subprocess
 from pathlib import Path
 
@@ -82,6 +81,11 @@ def test_a_recording_on_a_full_disk_gets_a_message(street):
 
 def test_ctrl_c_is_answered_and_leaves_no_part_of_a_file(lidarverse, street, tmp_path, monkeypatch):
     lv.write_drive(street[:1], tmp_path / "log")
-    monkeypatch.setattr(Image.Image, "save", lambda _, path, **__: (path.touch(), signal.raise_signal(signal.SIGINT)))
+
+    def interrupted(picture, path, **options):
+        path.touch()
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(Image.Image, "save", interrupted)
     status, _, said = lidarverse("view", tmp_path / "log", "--out", tmp_path / "look.gif")
     assert (status, "Interrupted" in said, [path.name for path in tmp_path.iterdir()]) == (130, True, ["log"])

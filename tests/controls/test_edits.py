@@ -56,6 +56,7 @@ def test_an_edit_changes_its_objects_and_nothing_else(mini, stills, place_m, fus
     check_recorded(mini, stills, [1, 2], place_m, fuse=fuse)
 
 
+@pytest.mark.slow
 def test_an_edit_of_kitti_needs_no_network(kitti):
     check_recorded(lv.load("raycast"), lv.calibrated(lv.read_drive(kitti))[:4], [0], (-10, 0))
 

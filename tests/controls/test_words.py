@@ -96,6 +96,7 @@ def test_a_layout_obeys_its_sentence(mini, seed):
     assert scene.poses[-1, 0, 3] > 0.5 and all(boxes.has_shape.all() for boxes in scene.boxes)
 
 
+@pytest.mark.slow
 def test_a_graph_file_is_generated_with_its_objects_in_their_boxes(lidarverse, tmp_path):
     status, _, errors = lidarverse(
         "generate", "--prompt", "a purple truck close ahead", "--frames", 5, "--out", tmp_path / "a"

@@ -155,7 +155,8 @@ def test_minis_planner_stops_for_what_it_sees(lidarverse):
     assert scores["planner"] > 5 + max(scores[name] for name in ("constant_velocity", "planner_other_scene"))
 
 
-@pytest.mark.parametrize("protocol", [pytest.param("planning", marks=pytest.mark.slow), "closed-loop"])
+@pytest.mark.slow
+@pytest.mark.parametrize("protocol", ["planning", "closed-loop"])
 def test_the_protocols_score_every_policy(model, protocol):
     report = planning.evaluate(protocol, model, 2, first=500, more={"mine": policies.constant_velocity})
     rows = report["rows"]

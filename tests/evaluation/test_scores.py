@@ -52,7 +52,9 @@ def test_two_folders_are_scored_from_the_command_line(lidarverse, street, tmp_pa
     ("options", "figures"),
     [
         (["forecasting", "--observed", 2, "--frames", 10], {"occ_l1_m@1s", "inner_chamfer_m2", "uncovered_l1_m"}),
-        (["resimulation"], {"l1_m@interpolated", "chamfer_sum_m2", "l1_m@extrapolated"}),
+        pytest.param(
+            ["resimulation"], {"l1_m@interpolated", "chamfer_sum_m2", "l1_m@extrapolated"}, marks=pytest.mark.slow
+        ),
         (["generation", "--frames", 9], {"jsd@7-8", "ctc4_ratio", "ttce4_m", "support_recall"}),
         (["reconstruction", "--frames", 3], {"pixel_l1_m", "drop_f1"}),
     ],

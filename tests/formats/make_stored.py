@@ -32,8 +32,9 @@ def recipe(*settings):
     return dataclasses.replace(recipes.load_recipe(toy.__file__, SETTINGS + named + settings), folder=".")
 
 
-def evaluate(out):
-    return runs.evaluate(FORECAST, lv.load("raycast"), [runs.Subject("street", street)], out=out)
+def evaluate(folder):
+    subject = runs.Subject("output", lambda: lv.read_drive(folder / "output"))
+    return runs.evaluate(FORECAST, lv.load("raycast"), [subject], out=folder / "scores")
 
 
 def main():
@@ -46,7 +47,7 @@ def main():
         note.write_text(note.read_text().replace(f"{Path.cwd()}/", ""))
     simulator = lv.Simulator(lv.load("run/models/one"), cache_voxels=8192)
     simulator.save(simulator.reset(0, street()), "state.safetensors")
-    evaluate("scores")
+    evaluate(Path())
 
 
 if __name__ == "__main__":

@@ -53,6 +53,6 @@ def test_a_package_and_a_state_that_it_saved(stored):
 
 def test_an_evaluation_is_tabled_from_its_stored_windows(stored):
     before = files_in(stored / "scores/windows")
-    rows = make_stored.evaluate(stored / "scores")["rows"]
+    rows = make_stored.evaluate(stored)["rows"]
     assert 0 < rows["raycast"]["l1_m"] < 5
     assert files_in(stored / "scores/windows") == before

@@ -22,6 +22,7 @@ def alike(found, expected):
     assert (np.abs(range_images(found) - range_images(expected)) > 0.05).mean() < 0.003
 
 
+@pytest.mark.slow
 def test_a_drive_far_longer_than_the_cache_goes_on_with_no_recompilation(mini):
     simulator, poses = lv.Simulator(mini), poses_ahead(1 + 4 * 100, 25.0)
     state, _ = simulator.step(simulator.reset(0), lv.Controls(poses[:1]), donate=True)
@@ -168,6 +169,7 @@ def streams_equal_their_runs_alone():
     assert streams.device_count == 2
 
 
+@pytest.mark.slow
 def test_streams_over_two_devices_equal_their_runs_alone():
     on_cpu_devices(2, __file__, "streams_equal_their_runs_alone")
 

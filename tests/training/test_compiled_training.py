@@ -13,6 +13,7 @@ pytestmark = pytest.mark.usefixtures("fully_optimised")
 
 
 @needs_compiler
+@pytest.mark.slow
 def test_the_teacher_fits_one_h100():
     recipe = load_recipe("paper", ["order=teacher", "batch=1"])
     row = dry_run(recipe, 1, compile_step=True, compile_examples=False)["teacher"]

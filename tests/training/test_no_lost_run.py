@@ -103,6 +103,7 @@ def pair(out, *settings):
     return running(*(start(out, *settings, options=(*joining, str(number)), devices=2) for number in range(2)))
 
 
+@pytest.mark.slow
 def test_two_processes_train_lose_one_and_go_on_with_other_meshes(unbroken, tmp_path):
     with pair(tmp_path, "mesh.fsdp=4") as both:
         until(has_logged(tmp_path, 11), *both)

@@ -180,6 +180,7 @@ def prepare(networks, example, key, batch_key):
     return Made(one_step(networks["dit"], key), jnp.zeros((1, 1), bool), key)
 
 
+@pytest.mark.slow
 def test_distribution_matching_moves_a_student_onto_the_teachers_distribution():
     networks = {"dit": small_network(0), "fake": small_network(1), "real": {}}
     rates = (OptimizerConfig(learning_rate=rate, betas=(0.5, 0.99), decay_share=0.7) for rate in (4e-3, 5e-3))
