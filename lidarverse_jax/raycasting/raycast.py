@@ -118,8 +118,7 @@ class Raycaster:
             moves += moves[:1] * (max(power_of_two(len(moves)), 128) - len(moves))
             local = np.array([np.eye(4) if m is None else invert(start) @ m @ start for m, _ in moves], np.float32)
             shown, told = np.array([(move is not None, told) for move, told in moves]).T
-            source = sources.source(aim.position)
-            given = aim.sweep, source.view, source.actor_pixels, local, shown
+            given = aim.sweep, sources.source(aim.position).view, local, shown
             range_m, intensity, number = jax.device_get(surfaces.actors(self.sensor, sources.grid, *given))
             wins = range_m < cast.range_m - 0.5 * drawn
             old: Any = cast[:3]

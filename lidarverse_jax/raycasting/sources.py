@@ -21,7 +21,6 @@ from lidarverse_jax.raycasting import alignment, movers, surfaces
 _FINEST_COLUMNS = 2048
 _KEPT = 24  # scans in memory, however many were observed
 _BOX_MARGIN_M = 0.25
-_ACTOR_PARTS = 6  # actors seldom fill more of a view than one part in so many
 _WITNESS_S, _LATEST_WITNESS_S = 0.42, 1.1
 
 
@@ -33,7 +32,6 @@ class Actor(NamedTuple):
 class Source(NamedTuple):
     view: surfaces.View  # in the frame in which its sweep starts
     actors: list[Actor]  # numbered from 1
-    actor_pixels: np.ndarray  # and the last again, up to a set share of the view; or else all its pixels
 
 
 def finest(sensor: Sensor, scan: Scan) -> Sensor:
@@ -121,10 +119,7 @@ class Sources:
         for pixels, velocity in movers.movers(sighting, sides, number > 0):
             actors.append(Actor(None, None if velocity is None else self.starts[position, :3, :3] @ velocity))
             number[pixels] = len(actors)
-        view = surfaces.with_actors(self.grid, view, number.reshape(self.grid.shape))
-        pixels, room = np.flatnonzero(view.actor), len(number) // _ACTOR_PARTS
-        few = 0 < len(pixels) <= room
-        return Source(view, actors, np.pad(pixels, (0, room - len(pixels)), "edge") if few else np.arange(len(number)))
+        return Source(surfaces.with_actors(self.grid, view, number.reshape(self.grid.shape)), actors)
 
     @functools.cached_property
     def blind(self) -> np.ndarray:

@@ -130,7 +130,7 @@ def with_actors(sensor: Sensor, view: View, actor: Int[Array, "h w"]) -> View:
     )
 
 
-def _landings(sensor: Sensor, sweep: Sweep, point_m: Components, drawn: Bool[Array, "*n"]) -> Int[Array, "2 g v"]:
+def _landings(sensor: Sensor, sweep: Sweep, point_m: Components, drawn: Bool[Array, "h w"]) -> Int[Array, "2 g v"]:
     """For each ray, the point that lands closest to it and the one nearest the sensor; else a neighbour's."""
     pixel, count = project(sensor, sweep, point_m, jax.lax.fori_loop), sensor.rows * sensor.columns
     place = jnp.where(
@@ -241,19 +241,9 @@ def verdict(depths: Depths, each: list[Testimony]) -> list[Image]:
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def actors(
-    sensor: Sensor,
-    source: Sensor,
-    sweep: Sweep,
-    view: View,
-    pixels: Int[Array, " n"],
-    moves: Float[Array, "actors 4 4"],
-    drawn: Array,
+    sensor: Sensor, source: Sensor, sweep: Sweep, view: View, moves: Float[Array, "actors 4 4"], drawn: Array
 ) -> list[Image]:
-    """The range, intensity and number of a view's actors, each moved rigidly. A point covers what its own pixel did.
-
-    `pixels` rise, and hold all of the actors' own.
-    """
-    view = View._make((view.sweep, *_at(view[1:], pixels)))  # type: ignore[arg-type]
+    """The range, intensity and number of a view's actors, each moved rigidly. A point covers what its own pixel did."""
     move = moves[view.actor]
     view = view._replace(point_m=transform(move, view.point_m), normal=rotate(move, view.normal))
     index = _landings(sensor, sweep, view.point_m, (view.range_m > 0) & drawn[view.actor])[1]
@@ -261,10 +251,9 @@ def actors(
     origin_m, ray = _rays(sensor, sweep)
     point_m = _minus(_at(view.point_m, index), origin_m)
     x, y, z = _minus(point_m, _scaled(ray, dot(point_m, ray)))
-    tall_rad, reach_m = jnp.abs(np.gradient(source.elevation_rad))[pixels // source.columns], 0.6 * view.range_m
+    tall_rad, reach_m = np.abs(np.gradient(source.elevation_rad))[:, None], 0.6 * view.range_m
     wide_m, tall_m = ((reach_m * rad).ravel()[index] for rad in (2 * np.pi / source.columns, tall_rad))
     covered = (
         (index >= 0) & (jnp.hypot(x, y) < wide_m + range_m * np.pi / sensor.columns) & (jnp.abs(z) < tall_m + 0.03)
     )
-    layers = [jnp.where(covered, range_m, jnp.inf), view.intensity.ravel()[index], view.actor.ravel()[index]]
-    return _closed(6, *layers)
+    return _closed(6, jnp.where(covered, range_m, jnp.inf), view.intensity.ravel()[index], view.actor.ravel()[index])

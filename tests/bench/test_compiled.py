@@ -27,7 +27,6 @@ def test_the_released_size_fits_an_h100_and_neither_waits_nor_copies():
 
 @pytest.mark.slow
 @needs_compiler
-@pytest.mark.slow
 def test_streams_over_two_h100s_with_a_moving_sink_and_float8_share_nothing():
     config = workloads.student_config("64x1024")
     config = dataclasses.replace(
