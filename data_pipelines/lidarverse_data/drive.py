@@ -107,6 +107,14 @@ class Drive:
     def scans(self) -> Iterator[Scan]:
         return (self.scan(frame) for frame in self.frames)
 
+    def evidence(self, frame: int) -> Scan:
+        """A scan that others are to be made from, and so must have points."""
+        if not len(scan := self.scan(frame)):
+            raise InputError(
+                f"Frame {frame} of {self.source} has no points; expected a scan. Copy it again, or leave it out."
+            )
+        return scan
+
     @property
     def period_s(self) -> float:
         return 1 / (self.sensor.rate_hz if self.sensor else Sensor.rate_hz)

@@ -6,20 +6,22 @@ import shutil
 import tempfile
 import uuid
 from collections.abc import Iterator, Sequence
+from concurrent import futures
 from pathlib import Path
+from typing import Any
 
 import filelock
 from etils import epath
 
 from lidarverse_data.errors import InputError
 
-_STAGING = ".lidarverse-partial-"
+PARTIAL = ".lidarverse-partial-"  # starts the name of what is being written, or was when its process was killed
 
 
 def contents(folder: Path) -> list[Path]:
     if folder.exists() and not folder.is_dir():
         raise InputError(f"{folder} is a file; expected a folder to write into. Choose another path.")
-    return sorted(path for path in folder.glob("*") if not path.name.startswith(_STAGING))
+    return sorted(path for path in folder.glob("*") if not path.name.startswith(PARTIAL))
 
 
 def require_empty(folder: Path) -> None:
@@ -47,23 +49,38 @@ def replacing(folder: Path, patterns: Sequence[str]) -> Iterator[Path]:
     """Yield a scratch folder. Only on success do its files replace those of `folder` that match the patterns."""
     created = not folder.exists()
     folder.mkdir(parents=True, exist_ok=True)
-    scratch = Path(tempfile.mkdtemp(prefix=_STAGING, dir=folder))
-    try:
-        yield scratch
+    scratch = Path(tempfile.mkdtemp(prefix=PARTIAL, dir=folder))
+
+    def swap() -> None:
         for old in [path for pattern in patterns for path in folder.glob(pattern)]:
             old.unlink()
         for new in [path for path in scratch.rglob("*") if path.is_file()]:
             target = folder / new.relative_to(scratch)
             target.parent.mkdir(parents=True, exist_ok=True)
             new.replace(target)
+
+    try:
+        yield scratch
+        with futures.ThreadPoolExecutor(1) as apart:  # where Ctrl-C cannot fall between the old files and the new
+            apart.submit(swap).result()
     finally:
         shutil.rmtree(scratch)
         if created and not contents(folder):
             folder.rmdir()
 
 
-def write_whole(path: epath.Path, data: bytes) -> None:
-    """The file appears whole or not at all, even if others write it too."""
-    partial = path.with_name(f".partial-{uuid.uuid4().hex}")
-    partial.write_bytes(data)
-    partial.replace(path)
+@contextlib.contextmanager
+def whole_file(path: Path | epath.Path) -> Iterator[Any]:
+    """Yield a path to write. Its file then appears at `path` whole or not at all, even if others write it too."""
+    partial = path.with_name(f"{PARTIAL}{uuid.uuid4().hex}")
+    try:
+        yield partial
+        partial.replace(path)
+    except BaseException:
+        partial.unlink(missing_ok=True)
+        raise
+
+
+def write_whole(path: Path | epath.Path, data: bytes) -> None:
+    with whole_file(path) as partial:
+        partial.write_bytes(data)

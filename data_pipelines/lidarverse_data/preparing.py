@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from etils import epath
 
 from lidarverse_data.errors import InputError, optional, reading
-from lidarverse_data.folders import sole_writer, write_whole
+from lidarverse_data.folders import PARTIAL, sole_writer, write_whole
 from lidarverse_data.readers.files import Source
 from lidarverse_data.records import Job, features, write_shard
 from lidarverse_data.training_set import FORMAT_VERSION, INDEX, offline_tfds
@@ -162,7 +162,7 @@ def _prepare(splits: Splits, out: epath.Path, runner: Runner, overwrite: bool, r
         "left_out": left_out,
     }
     write_whole(out / INDEX, json.dumps(index, indent=1).encode() + b"\n")
-    for path in [path for path in folder.iterdir() if path.name.startswith(".partial-")]:
+    for path in [path for path in folder.iterdir() if path.name.startswith(PARTIAL)]:
         path.unlink()
     if earlier and earlier["records"] != records:
         _remove_records(out, earlier)

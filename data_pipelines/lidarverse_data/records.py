@@ -6,7 +6,6 @@ import hashlib
 import itertools
 import json
 import tempfile
-import uuid
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,7 +17,7 @@ from lidarverse_data.calibration import calibrated, sensor_of
 from lidarverse_data.compensation import as_measured
 from lidarverse_data.drive import Drive
 from lidarverse_data.errors import InputError
-from lidarverse_data.folders import write_whole
+from lidarverse_data.folders import whole_file, write_whole
 from lidarverse_data.odometry import with_estimated_poses
 from lidarverse_data.poses import Pose, from_euler, invert, part_of
 from lidarverse_data.readers import open_drive
@@ -154,7 +153,6 @@ def write_shard(job: Job) -> None:
         except InputError as error:
             receipt = {"runs": [], "sha256": "", "notes": [], "left_out": [f"{job.source} is left out. {error}"]}
         writer.close()
-        partial = epath.Path(job.shard).with_name(f".partial-{uuid.uuid4().hex}")
-        epath.Path(file).copy(partial)
-        partial.replace(job.shard)
+        with whole_file(epath.Path(job.shard)) as partial:
+            epath.Path(file).copy(partial)
     write_whole(job.receipt, json.dumps(receipt).encode())

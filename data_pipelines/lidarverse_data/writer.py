@@ -25,7 +25,7 @@ _FILES = (
 
 
 def _write_json(file: Path, content: dict[str, Any], indent: int | None = None) -> None:
-    file.write_text(json.dumps(content, indent=indent, ensure_ascii=False) + "\n", "utf-8")
+    folders.write_whole(file, f"{json.dumps(content, indent=indent, ensure_ascii=False)}\n".encode())
 
 
 def check_target(folder: Path, drive: Drive, cloud_format: CloudFormat) -> None:

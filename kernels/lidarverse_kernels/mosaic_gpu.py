@@ -39,8 +39,7 @@ def _sees(plan: Plan, query_row: jax.Array, key_row: jax.Array) -> jax.Array:
 
 
 def _load(ref: Ref, layout: Any) -> jax.Array:
-    index: Any = [()] * (jax.__version_info__ < (0, 11))  # required before, and deprecated since
-    return plgpu.load(ref, *index, layout=layout, optimized=False)
+    return plgpu.load(ref, layout=layout, optimized=False)
 
 
 def _own_statistic(ref: Ref, tile: Tile) -> Ref:

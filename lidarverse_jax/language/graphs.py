@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from lidarverse_data.errors import InputError, reading
+from lidarverse_data.errors import InputError, reading, require_version
 from lidarverse_data.scene import CLASSES, class_of
 from lidarverse_jax.models.layout import MOTIONS, RELATIONS, SLOTS, Graph
 
@@ -82,8 +82,7 @@ class SceneGraph:
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Self:
         given = cls().to_json() | {_one_of(key, cls().to_json(), "key"): value for key, value in fields.items()}
-        if given["format_version"] != FORMAT_VERSION:
-            raise InputError(f"The graph has format version {given['format_version']}; this release reads version 1.")
+        require_version("The graph", given["format_version"], FORMAT_VERSION)
 
         def node(fields: dict[str, Any]) -> Node:
             own = {_one_of(key, ("id", "class", "motion"), "key"): value for key, value in fields.items()}

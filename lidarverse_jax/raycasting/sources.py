@@ -10,7 +10,6 @@ from lidarverse_data.calibration import sensor_of
 from lidarverse_data.calibration.beams import with_columns
 from lidarverse_data.compensation import fraction_at
 from lidarverse_data.drive import Drive
-from lidarverse_data.errors import InputError
 from lidarverse_data.geometry import inside_box, to_world
 from lidarverse_data.poses import Pose, Sweep, dot, invert
 from lidarverse_data.scan import Scan
@@ -49,20 +48,13 @@ class Sources:
 
     def __init__(self, drive: Drive) -> None:
         self.drive, self.times_s, self.sensor = drive, drive.clock_s(), sensor_of(drive)
-        self.scan = functools.lru_cache(_KEPT)(self._scan)
+        self.scan = functools.lru_cache(_KEPT)(lambda position: drive.evidence(drive.frames[position]))
         self._seen = functools.lru_cache(_KEPT)(self._see)
         self.source = functools.lru_cache(_KEPT)(self._source)
         self.grid, self._logged = finest(self.sensor, self.scan(len(drive) - 1)), drive.sweeps()
         clouds = map(self._compensated_m, reversed(range(len(drive))))
         self.correction = alignment.corrections(drive.path()[0], self.times_s, clouds)
         self.starts = np.array([self.correction(t) for t in self.times_s]) @ self._logged.world_from_start
-
-    def _scan(self, position: int) -> Scan:
-        if not len(scan := self.drive.scan(frame := self.drive.frames[position])):
-            raise InputError(
-                f"Frame {frame} of {self.drive.source} has no points; expected a scan. Copy it again, or leave it out."
-            )
-        return scan
 
     def _see(self, position: int) -> tuple[surfaces.View, movers.Sighting]:
         scan, motion = self.scan(position), self._logged.end_from_start[position]  # type: ignore[index]

@@ -18,6 +18,7 @@ from lidarverse_data.poses import Components, Sweep, components, dot, rotate, tr
 from lidarverse_data.sensor import Sensor
 from lidarverse_jax.rendering.loops import if_needed
 from lidarverse_jax.rendering.points import shifted
+from lidarverse_jax.rendering.solids import ray_components
 
 Image = Float[Array, "h w"]
 Layers = Float[Array, "layers h w"]
@@ -74,11 +75,6 @@ def _at(a: Components, index: Array) -> Components:
     return jax.tree.map(lambda part: jnp.asarray(part).ravel().at[index].get(mode="clip"), a)
 
 
-def _rays(sensor: Sensor, sweep: Sweep) -> tuple[Components, Components]:
-    origin_m = lift_components(sensor, sweep, jnp.zeros(sensor.shape))
-    return origin_m, _scaled(_minus(lift_components(sensor, sweep, jnp.full(sensor.shape, 64.0)), origin_m), 1 / 64)
-
-
 def _off_ray_rad(sensor: Sensor, pixel: Pixel) -> Array:
     ray = _at(components(sensor.rays), pixel.row * sensor.columns + pixel.column)
     return _length(_minus(_scaled(pixel.from_origin_m, 1 / pixel.range_m), ray))
@@ -106,7 +102,7 @@ def _tangent(
 def view_of(sensor: Sensor, sweep: Sweep, range_m: Image, fired_m: Components, intensity: Image) -> View:
     """`fired_m` is each pixel's own point, which may lie a little off its ray."""
     point_m = to_world(sweep, sensor.sweep_fraction(np.arange(sensor.columns)).astype(np.float32), fired_m)
-    x, y, z = ray = _rays(sensor, sweep)[1]
+    x, y, z = ray = ray_components(sensor, sweep)[1]
     level = jnp.hypot(x, y) + 1e-9
     a = _tangent(range_m, point_m, ray, (0, 1), (y / level, -x / level, 0 * z))
     b = _tangent(range_m, point_m, ray, (1, 0), (z * x / level, z * y / level, -level))
@@ -123,7 +119,7 @@ def with_actors(sensor: Sensor, view: View, actor: Int[Array, "h w"]) -> View:
     range_m, number = _bridged([own_m, actor], (1, 0), rows)
     is_dark = (view.range_m == 0) & jnp.isfinite(range_m)
     is_dark &= shifted(is_dark, 0, 1) & shifted(is_dark, 0, -1) & (shifted(is_dark, 1, 0) | shifted(is_dark, -1, 0))
-    given = lift_components(sensor, view.sweep, jnp.where(is_dark, range_m, 0)), _rays(sensor, view.sweep)[1]
+    given = lift_components(sensor, view.sweep, jnp.where(is_dark, range_m, 0)), ray_components(sensor, view.sweep)[1]
     dark = View(view.sweep, range_m, *given, jnp.full(sensor.shape, DARK), number)
     return View(
         view.sweep, *jax.tree.map(functools.partial(jnp.where, is_dark), dark[1:], view._replace(actor=actor)[1:])
@@ -148,7 +144,7 @@ def _landings(sensor: Sensor, sweep: Sweep, point_m: Components, drawn: Bool[Arr
 
 def _meetings(sensor: Sensor, sweep: Sweep, view: View, index: Array) -> tuple[Layers, Components]:
     """The range at which each ray meets its point's plane, and the way from there to the point."""
-    origin_m, ray = _rays(sensor, sweep)
+    origin_m, ray = ray_components(sensor, sweep)
     point_m, normal = _minus(_at(view.point_m, index), origin_m), _at(view.normal, index)
     own_m, plane_m = _length(point_m), dot(normal, point_m) / dot(normal, ray)
     range_m = jnp.where(jnp.abs(plane_m - own_m) < _PLANE_REACH * own_m, plane_m, own_m)
@@ -248,7 +244,7 @@ def actors(
     view = view._replace(point_m=transform(move, view.point_m), normal=rotate(move, view.normal))
     index = _landings(sensor, sweep, view.point_m, (view.range_m > 0) & drawn[view.actor])[1]
     range_m, _ = _meetings(sensor, sweep, view, index)
-    origin_m, ray = _rays(sensor, sweep)
+    origin_m, ray = ray_components(sensor, sweep)
     point_m = _minus(_at(view.point_m, index), origin_m)
     x, y, z = _minus(point_m, _scaled(ray, dot(point_m, ray)))
     tall_rad, reach_m = np.abs(np.gradient(source.elevation_rad))[:, None], 0.6 * view.range_m

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from lidarverse_data.errors import InputError
 from lidarverse_data.sensor import Sensor
@@ -27,6 +27,20 @@ def require_overlap(source: Sensor, target: Sensor) -> None:
             f"Sensor {source.name} sees {a:.1f} to {b:.1f} degrees and {target.name} sees {c:.1f} to {d:.1f}; "
             "expected fans that overlap by a quarter. Use another sensor or model."
         )
+
+
+def _in_fan(source: Sensor, target: Sensor) -> Bool[np.ndarray, " g"]:
+    return (target.elevation_rad >= source.fan_rad[0]) & (target.elevation_rad <= source.fan_rad[1])
+
+
+def out_of_reach(grid: Sensor, output: Sensor) -> list[str]:
+    """Notes on what a sensor sees, and a model's grid does not."""
+    (low, high), missed = np.rad2deg(grid.fan_rad), int((~_in_fan(grid, output)).sum())
+    beams = (
+        f"The model sees {low:.0f} to {high:.0f} degrees, so it makes no points on {missed} of {output.name}'s beams."
+    )
+    far = f"The model makes no points beyond {grid.max_range_m:g} m, and {output.name} sees {output.max_range_m:g} m."
+    return [beams] * bool(missed) + [far] * (output.max_range_m > grid.max_range_m)
 
 
 def _like(value: Float[Array, "h w"], other: Float[Array, "h w"], keep_shade: bool) -> Float[Array, "h w"]:
@@ -88,7 +102,7 @@ def _tables(source: Sensor, target: Sensor) -> _Tables:
         np.cos(target.elevation_rad)[:, None],
         np.tan(source.elevation_rad[down]) - np.tan(target.elevation_rad)[:, None],
         source.origin_z_m[down] - target.origin_z_m[:, None],
-        (target.elevation_rad >= source.fan_rad[0]) & (target.elevation_rad <= source.fan_rad[1]),
+        _in_fan(source, target),
         np.array([target.min_range_m, target.max_range_m]),
         _Turn.between(source.columns, first_rad, target.azimuth_rad),
         _Turn.between(target.columns, target.azimuth_rad[:1], offsets_rad) if target.row_azimuth_offset_deg else None,

@@ -3,11 +3,12 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from lidarverse_data.geometry import lift
-from lidarverse_data.poses import Sweep, components, dot, invert, rotate, transform
+from lidarverse_data.geometry import lift_components
+from lidarverse_data.poses import Components, Sweep, components, dot, invert, rotate, transform
 from lidarverse_data.sensor import Sensor
 from lidarverse_jax.rendering.loops import Turn, for_each
 
@@ -17,11 +18,15 @@ class Rays(NamedTuple):
     direction: Float[Array, "*pixels 3"]
 
 
-def world_rays(sensor: Sensor, sweep: Sweep) -> Rays:
-    """Each pixel's ray at the instant that it fires."""
+def ray_components(sensor: Sensor, sweep: Sweep) -> tuple[Components, Components]:
+    """Each pixel's origin and direction at the instant that it fires."""
     far_m = 128.0  # a long baseline keeps the direction exact far from the world's origin
-    origin_m = lift(sensor, sweep, jnp.zeros(sensor.shape))
-    return Rays(origin_m, (lift(sensor, sweep, jnp.full(sensor.shape, far_m)) - origin_m) / far_m)
+    origin_m, end_m = (lift_components(sensor, sweep, jnp.full(sensor.shape, range_m)) for range_m in (0.0, far_m))
+    return origin_m, jax.tree.map(lambda start, end: (end - start) / far_m, origin_m, end_m)
+
+
+def world_rays(sensor: Sensor, sweep: Sweep) -> Rays:
+    return Rays._make(jnp.stack(part, axis=-1) for part in ray_components(sensor, sweep))
 
 
 def _first(enter: Array, leave: Array) -> Array:

@@ -32,7 +32,8 @@ from lidarverse_jax.rendering.layout import BoxSlots
 from lidarverse_jax.rendering.shading import shade_of, shaded, shaded_image, to_intensity, to_shade
 from lidarverse_jax.simulation import tasks
 from lidarverse_jax.simulation.frames import Frame, frames_of, stack_boxes, stack_shapes, stack_sweeps
-from lidarverse_jax.simulation.simulator import Simulator, observed_scans
+from lidarverse_jax.simulation.routes import understood, with_moving_tracks
+from lidarverse_jax.simulation.simulator import Simulator
 from lidarverse_jax.simulation.step import Draft
 from lidarverse_jax.weights.package import Model
 
@@ -212,9 +213,9 @@ def editing(
     fusing = options.fuse or model.config is None
     around = _AROUND_FRAMES * (fusing and bool(changes.remove or changes.move))
     span, read = drive.frames[first:stop], drive.frames[max(first - around, 0) : stop + around]
-    drive, _ = tasks.understood(drive, read, read, None, None)
+    drive, _ = understood(drive, read, read, None, None)
     recorded = drive.select(span)
-    opening = next(observed_scans(recorded))
+    opening = recorded.evidence(span[0])
     edit = placed(changes, recorded.select(wanted).boxes or (), recorded.path()[0][0], opening.points_m)
     sensor = finest(sensor_of(drive), opening)
     # A detector takes points as they are stored. So unless they are compensated, new objects are drawn in an instant.
@@ -229,14 +230,14 @@ def editing(
     def scans() -> Iterator[Scan]:
         each = zip(given, frames_of(recorded.sweeps(), None), route.path()[0], strict=True)
         stages = (_stage(*own, edit, sensor.max_range_m + 10) for own in each)
-        originals: Iterator[_Original] = map(_Original.of, itertools.repeat(sensor), stages, observed_scans(route))
+        originals: Iterator[_Original] = map(_Original.of, itertools.repeat(sensor), stages, map(route.evidence, span))
         made: Iterator[Scan | None] = itertools.repeat(None)
         if model.config:
             originals, again = itertools.tee(originals)
             made = _generated(model, route, edit, again, options)
         caster = None
         if around:
-            sources = tasks.with_moving_tracks(as_measured(drive.select(read)), [*edit.removed, *edit.moved_m])
+            sources = with_moving_tracks(as_measured(drive.select(read)), [*edit.removed, *edit.moved_m])
             caster = Raycaster(sources, whole, edit.removed)
         for position, (frame, original, generated) in enumerate(zip(route.frames, originals, made, strict=False)):
             if frame in plan.frames:

@@ -24,20 +24,16 @@ from lidarverse_data.scan import Scan
 from lidarverse_data.sensor import Sensor, load_sensor
 from lidarverse_data.vehicle import Plan, Vehicle
 from lidarverse_jax import compiling
-from lidarverse_jax.memory.actors import Actors
-from lidarverse_jax.memory.hash_table import power_of_two
-from lidarverse_jax.memory.ring import Ring
-from lidarverse_jax.memory.spatial import Scans, SpatialMemory, World
+from lidarverse_jax.memory.spatial import SpatialMemory
 from lidarverse_jax.models import codec
 from lidarverse_jax.models.config import ModelConfig
-from lidarverse_jax.models.tokenizer import Stream
 from lidarverse_jax.models.visibility import BLOCK_FRAMES
 from lidarverse_jax.rendering.points import RangeImages
 from lidarverse_jax.rendering.resample import require_overlap
-from lidarverse_jax.simulation import planning, saving
+from lidarverse_jax.simulation import observing, planning, saving
 from lidarverse_jax.simulation import step as block_step
 from lidarverse_jax.simulation.course import Controls, Course, Scheduler
-from lidarverse_jax.simulation.frames import Origin, frames_of, stack_sweeps
+from lidarverse_jax.simulation.frames import frames_of, stack_sweeps
 from lidarverse_jax.simulation.step import Block, Draft, State, Weights
 from lidarverse_jax.weights.package import Model
 
@@ -58,28 +54,10 @@ def advance(config: ModelConfig, weights: Weights, state: State, block: Block) -
 
 compiled_advance = compiling.jit(advance, static_argnums=0, donate_argnums=2)
 _initial_state = jax.jit(block_step.initial_state, static_argnums=0, donate_argnums=3)
-_empty_world = jax.jit(SpatialMemory.empty, static_argnums=(0, 1, 2))
 _copy = jax.jit(functools.partial(jax.tree.map, jnp.copy))
 _prepared: weakref.WeakKeyDictionary[Model, dict[int, Weights]] = weakref.WeakKeyDictionary()  # shared, by sensor
 _render = jax.jit(SpatialMemory.render, static_argnums=0)
 _erase = jax.jit(SpatialMemory.erase, static_argnums=0, donate_argnums=1)
-
-
-@functools.partial(compiling.jit, static_argnums=(0, 1), donate_argnums=2)
-def _take_in(memory: SpatialMemory, how: str, world: World, origin_m: Array, scans: Scans) -> World:
-    world = memory.move_origin(world, origin_m)
-    return (
-        memory.remember(world, scans) if how == "rolling" else memory.freeze(world, scans, keep_actors=how == "dynamic")
-    )
-
-
-@functools.partial(compiling.jit, static_argnums=0)
-def _encode_observed(
-    config: ModelConfig, tokenizer: codec.Variables, past: Ring | None, range_m: Array, key: Array
-) -> tuple[Array, Ring]:
-    noise = jax.random.normal(key, (1, len(range_m), *config.latent_shape))
-    latents, ring = codec.encode(config, tokenizer, range_m[None], noise, Stream(past, frame_by_frame=past is not None))
-    return latents[0], ring
 
 
 class SimulatorState(NamedTuple):
@@ -94,20 +72,11 @@ class SimulatorState(NamedTuple):
         return self.device
 
 
-def observed_scans(drive: Drive) -> Iterator[Scan]:
-    for frame, scan in zip(drive.frames, drive.scans(), strict=True):
-        if len(scan) == 0:
-            raise InputError(
-                f"Frame {frame} of {drive.source} has no points; expected a scan. Copy it again, or leave it out."
-            )
-        yield scan
-
-
 def _points_m(sensor: Sensor, range_m: np.ndarray) -> np.ndarray:
     return to_points(sensor, range_m)[range_m > 0]
 
 
-def ground_in(sensor: Sensor, range_m: np.ndarray) -> Pose | None:
+def _ground_in(sensor: Sensor, range_m: np.ndarray) -> Pose | None:
     try:
         return on_ground(_points_m(sensor, range_m))
     except InputError:  # a scan that shows no ground can still be continued
@@ -151,8 +120,8 @@ class Simulator:
             raise InputError(f"{model.name} has no DiT to simulate with; expected a world model such as mini.")
         self.model, self.sensor = model, None if sensor is None else load_sensor(sensor)
         self.config = model.config.grid_for(self.sensor or model.config.sensor).with_precision(model.precision)
-        self._pixels = self.config.sensor.rows * self.config.sensor.columns
-        self.cache_voxels = min(128 * self._pixels, 2**23) if cache_voxels is None else cache_voxels
+        pixels = self.config.sensor.rows * self.config.sensor.columns
+        self.cache_voxels = min(128 * pixels, 2**23) if cache_voxels is None else cache_voxels
         if not 0 < self.cache_voxels <= MAX_CACHE_VOXELS:
             raise InputError(f"Got a cache of {self.cache_voxels} voxels; expected 1 to {MAX_CACHE_VOXELS}.")
         self.scheduler = Scheduler(self.config, max_boxes, max_segments)
@@ -187,11 +156,15 @@ class Simulator:
         require_overlap(grid, course.sensor)
 
         def on_model_grid(drive: Drive) -> list[np.ndarray]:
-            return [codec.image_of(config, scan, source_sensor) for scan in observed_scans(as_measured(drive))]
+            return [codec.image_of(config, s, source_sensor) for s in map(as_measured(drive).evidence, drive.frames)]
 
         if sources:
-            images, how = on_model_grid(sources), "dynamic" if frozen else "rolling" if causal else "static"
-            world, origin_m = self._filled_world(config.memory, sources, images, how)
+            images = on_model_grid(sources)
+            how: observing.Kept = "dynamic" if frozen else "rolling" if causal else "static"
+            world, origin_m = observing.filled_world(
+                self.scheduler, config.memory, self.cache_voxels, sources, images, how
+            )
+            require_room(world.voxels.overflow)
             course = course._replace(
                 origin_m=origin_m,
                 pose_phase=sources.pose_phase,
@@ -199,14 +172,15 @@ class Simulator:
                 intensity_scale=sources.intensity_scale or 1.0,
             )
         else:
-            world = _empty_world(self.config.memory, self.cache_voxels, 1)
+            world = observing.empty_world(self.config.memory, self.cache_voxels, 1)
         observe_key, run_key = jax.random.split(key)
         device = _initial_state(self.config, self.weights, run_key, world)
         if not observed:
             return SimulatorState(device, course)
 
         images = images if observed is sources else on_model_grid(observed)
-        latents, ground = self._encode(images, observe_key), ground_in(grid, images[-1])
+        latents = observing.encoded(self.config, self.weights.tokenizer, images, observe_key)
+        ground = _ground_in(grid, images[-1])
         frames = frames_of(observed.sweeps(), observed.boxes)
         known = [frame._replace(latents=z) for frame, z in zip(frames, latents, strict=True)]
         while causal and len(known) >= (count := BLOCK_FRAMES if course.committed else 1):
@@ -348,33 +322,3 @@ class Simulator:
             unread = course, block, output
         if unread:
             yield device, fetched(*unread)
-
-    def _filled_world(
-        self, memory: SpatialMemory, sources: Drive, images: list[np.ndarray], how: str
-    ) -> tuple[World, Origin | None]:
-        """One update for each block of scans: 0:1, 1:5 and so on."""
-        frames, origin_m = frames_of(sources.sweeps(), sources.boxes), None
-        # Actors have room for every source pixel. Rounding up lets runs of a like size share one compilation.
-        world = _empty_world(memory, self.cache_voxels, 16 * -(-len(frames) // 16) if how == "dynamic" else 1)
-        for stop in range(1, len(frames) + BLOCK_FRAMES, BLOCK_FRAMES):
-            index = np.arange(BLOCK_FRAMES) + max(stop - BLOCK_FRAMES, 0)
-            valid, index = index < min(stop, len(frames)), np.minimum(index, len(frames) - 1)
-            block, range_m = [frames[i] for i in index], np.array([images[i] for i in index])
-            origin_m, move_m = self.scheduler.follow(origin_m, block[0])
-            scans = Scans._make((range_m, stack_sweeps(block, origin_m), self.scheduler.boxes(block, origin_m), valid))
-            world = _take_in(memory, how, world, move_m, scans)
-        require_room(world.voxels.overflow)
-        if how == "dynamic":  # an accelerator draws all of their room, so what they left empty is given up
-            room = Actors.room(self.config.sensor, power_of_two(-(-int(world.actors.size) // self._pixels)))
-            world = world._replace(actors=world.actors.resized(room))
-        return world, origin_m
-
-    def _encode(self, images: list[np.ndarray], key: Array) -> list[np.ndarray]:
-        causal, tokenizer = self.scheduler.causal, self.weights.tokenizer
-        length, latents = BLOCK_FRAMES if causal else len(images), []
-        past = codec.empty_streams(self.config, tokenizer, images=1)[0] if causal else None
-        for start in range(0, len(images), length):
-            range_m = np.array([images[min(i, len(images) - 1)] for i in range(start, start + length)])
-            encoded, past = _encode_observed(self.config, tokenizer, past, range_m, jax.random.fold_in(key, start))
-            latents += list(np.asarray(encoded))
-        return latents[: len(images)]

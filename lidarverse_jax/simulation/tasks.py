@@ -1,28 +1,25 @@
 """Generation, forecasting and resimulation: three ways to choose a path and the evidence for one rollout."""
 
-import bisect
 import contextlib
 import dataclasses
 import functools
 import itertools
 import threading
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from lidarverse_data import trajectory
 from lidarverse_data.actions import Actions
-from lidarverse_data.calibration import calibrated, sensor_of
+from lidarverse_data.calibration import sensor_of
 from lidarverse_data.compensation import as_measured, as_recorded
 from lidarverse_data.drive import Drive
 from lidarverse_data.errors import InputError, require_seed
-from lidarverse_data.ground import on_ground
-from lidarverse_data.odometry import with_estimated_poses
 from lidarverse_data.poses import from_euler, invert
 from lidarverse_data.scan import Scan
-from lidarverse_data.scene import NO_BOXES, Map
+from lidarverse_data.scene import Map
 from lidarverse_data.selection import Selection, describe, frame_numbers
 from lidarverse_data.sensor import Sensor, load_sensor
 from lidarverse_data.trajectory import Poses
@@ -33,16 +30,23 @@ from lidarverse_jax.memory.hash_table import power_of_two
 from lidarverse_jax.models.visibility import BLOCK_FRAMES
 from lidarverse_jax.raycasting.fusion import fused
 from lidarverse_jax.raycasting.raycast import Raycaster
-from lidarverse_jax.rendering.resample import resample
+from lidarverse_jax.rendering.resample import out_of_reach, resample
 from lidarverse_jax.rendering.shading import scan_of, shaded_image
 from lidarverse_jax.simulation.course import Controls
+from lidarverse_jax.simulation.routes import (
+    MAX_SHIFT_M,
+    last_run,
+    route_of,
+    spanned,
+    steered,
+    understood,
+    with_moving_tracks,
+)
 from lidarverse_jax.simulation.simulator import MAX_CACHE_VOXELS, Simulator
 from lidarverse_jax.simulation.staging import stage
 from lidarverse_jax.streets.drives import procedural_drive
 from lidarverse_jax.weights.loading import load
 from lidarverse_jax.weights.package import Model
-
-MAX_SHIFT_M = 100.0
 
 
 class Rollout(NamedTuple):
@@ -77,78 +81,6 @@ class _Evidence(NamedTuple):
 
 def not_made(frame: int) -> Scan:
     raise LookupError(f"frame {frame} has not been simulated")
-
-
-def with_moving_tracks(drive: Drive, also: Iterable[str] = ()) -> Drive:
-    """A track counts as moving throughout if it moves in any of these frames, or is named."""
-    if drive.boxes is None:
-        return drive
-    moving = {track for boxes in drive.boxes for track in itertools.compress(boxes.track, boxes.moving)} | set(also)
-    flagged = (
-        dataclasses.replace(b, moving=np.array([track in moving for track in b.track], bool)) for b in drive.boxes
-    )
-    return dataclasses.replace(drive, boxes=tuple(flagged))
-
-
-def understood(
-    drive: Drive, observed: Selection, path_from: Selection, poses: Poses | None, sensor: Sensor | str | None
-) -> tuple[Drive, Poses | None]:
-    """The drive with its poses and its sensor known, and given poses for that sensor. It reads only the named scans."""
-    posed = with_estimated_poses(drive, path_from)
-    known = calibrated(posed, observed, None if sensor is None else load_sensor(sensor))
-    known = dataclasses.replace(known, times_s=known.clock_s())  # so that its parts share a clock
-    if poses is None or known.poses is posed.poses:
-        return known, poses
-    return known, trajectory.checked_poses(poses, "the given poses") @ invert(posed.path()[0][0]) @ known.path()[0][0]
-
-
-def spanned(drive: Drive, *selections: Selection) -> list[int]:
-    frames = [frame for selection in selections for frame in frame_numbers(selection)]
-    first, last = min(frames), max(frames)
-    return [frame for frame in drive.frames if first <= frame <= last] or frames
-
-
-def _route(drive: Drive, wanted: tuple[int, ...], poses: Poses | None, start: int) -> Drive:
-    """The frames to simulate. A model runs at the drive's rate, so from `start` on it skips none of the drive's."""
-    recorded, _ = drive.path()
-    if poses is None:
-        drive.select(wanted)  # names any frame that is missing
-        return drive.select([frame for frame in drive.frames if start <= frame <= wanted[-1]])
-    given = trajectory.checked_poses(poses, "the given poses")
-    if (gap_m := np.linalg.norm(recorded[:, :3, 3] - given[0, :3, 3], axis=1).min()) > MAX_SHIFT_M:
-        raise InputError(
-            f"The given poses start {gap_m:.0f} m from the drive's path; expected at most {MAX_SHIFT_M:g} m. "
-            "Give them in the world frame of the drive's own poses."
-        )
-    if len(given) != len(wanted):
-        if len(given) != len(drive):
-            raise InputError(
-                f"Got {len(given)} poses; expected {len(wanted)}, one for each selected frame, "
-                f"or {len(drive)}, one for each of the drive's."
-            )
-        return _route(dataclasses.replace(drive, poses=given, motion=None), wanted, None, start)
-
-    lead = [i for i, frame in enumerate(drive.frames) if start <= frame < wanted[0]]
-    frames = (*(drive.frames[i] for i in lead), *wanted)
-    logged_s = drive.clock_s()
-    inside = np.clip(frames, drive.frames[0], drive.frames[-1])
-    times_s = np.interp(inside, drive.frames, logged_s) + (frames - inside) * drive.period_s
-    boxes = drive.boxes and dict(zip(drive.frames, drive.boxes, strict=True))
-    return dataclasses.replace(
-        drive,
-        frames=frames,
-        poses=np.concatenate([recorded[lead], given]),
-        motion=None,
-        times_s=times_s,
-        boxes=tuple(boxes.get(frame, NO_BOXES) for frame in frames) if boxes else None,
-    )
-
-
-def _last_run(drive: Drive, sources: Drive, before: int) -> list[int]:
-    """The unbroken run of observed frames that ends just before a frame."""
-    stop, observed = bisect.bisect_left(drive.frames, before), set(sources.frames)
-    start = max((run.start for run in drive.runs() if run.start < stop), default=0)
-    return sorted(itertools.takewhile(observed.__contains__, reversed(drive.frames[start:stop])))
 
 
 def whole_blocks(simulator: Simulator, route: Drive, known: int, vector_map: Map | None, options: Options) -> Controls:
@@ -231,6 +163,7 @@ def _rollout(
     # Scans are made over the source's sweeps, so their times are those of its rate.
     output = dataclasses.replace(output, rate_hz=own.rate_hz) if route.compensated else output
     plan = dataclasses.replace(route.select(wanted), sensor=output, has_scans=True)
+    plan = plan.noting(*out_of_reach(model.config.grid_for(output).sensor, output)) if model.config else plan
 
     def generated() -> Iterator[Scan]:
         made, kept = (
@@ -252,11 +185,11 @@ def _rollout(
 def generation(model: Model, scene: Drive | None, frames: Selection, options: Options = Options()) -> Rollout:
     wanted = frame_numbers(frames)
     if scene is None:
-        scene = procedural_drive(
-            options.seed, range(wanted[0], wanted[-1] + 1), model.config.sensor if model.config else "mini32"
-        )
+        grid = model.config.sensor if model.config else load_sensor("mini32")
+        paced = dataclasses.replace(grid, rate_hz=load_sensor(options.sensor or grid).rate_hz)
+        scene = procedural_drive(options.seed, range(wanted[0], wanted[-1] + 1), paced)
     scene, _ = understood(scene, wanted, spanned(scene, wanted), None, options.sensor)
-    route = with_moving_tracks(_route(scene, wanted, None, wanted[0]))
+    route = with_moving_tracks(route_of(scene, wanted, None, wanted[0]))
     return _rollout(model, route, wanted, _Evidence(), options, {"task": "generate"})
 
 
@@ -271,17 +204,6 @@ def prompted(model: Model, prompt: str | SceneGraph, frames: Selection, options:
     layouts = model if model.config and model.config.layout else load("mini")
     rollout = generation(model, stage(layouts, graph, frames, sensor, options.seed), frames, options)
     return rollout._replace(plan=dataclasses.replace(rollout.plan, run={**rollout.plan.run, "graph": graph.to_json()}))
-
-
-def _steered(observed: Drive, actions: Actions, count: int) -> Poses:
-    if len(actions) not in (1, count):
-        raise InputError(
-            f"Got {len(actions)} actions; expected {count}, one for each frame after the observed ones, or one for all."
-        )
-    sensor, (speed_mps, steering_rad) = sensor_of(observed), np.broadcast_to(actions.table, (count, 2)).T
-    ground = on_ground(observed.scan(observed.frames[-1]).points_m, yaw_rad=np.deg2rad(sensor.forward_deg))
-    each = dataclasses.replace(actions, speed_mps=speed_mps, steering_rad=steering_rad)
-    return each.poses(observed.path()[0][-1], observed.period_s, ground)
 
 
 def forecasting(
@@ -305,9 +227,9 @@ def forecasting(
             f"Forecast from {start} on, or resimulate."
         )
     driven = wanted if actions is None else frame_numbers(range(start, wanted[-1] + 1))
-    poses = poses if actions is None else _steered(sources, actions, len(driven))
-    route = _route(dataclasses.replace(drive, boxes=None), driven, poses, start)
-    evidence = _Evidence(sources, sources.select(_last_run(drive, sources, start)))
+    poses = poses if actions is None else steered(sources, actions, len(driven))
+    route = route_of(dataclasses.replace(drive, boxes=None), driven, poses, start)
+    evidence = _Evidence(sources, sources.select(last_run(drive, sources, start)))
     return _rollout(model, route, wanted, evidence, options, {"task": "forecast"})
 
 
@@ -326,7 +248,7 @@ def resimulation(
     drive, poses = understood(
         with_moving_tracks(drive), observed, spanned(drive, observed, wanted), poses, options.sensor
     )
-    sources, route = drive.select(observed), _route(drive, wanted, poses, wanted[0])
+    sources, route = drive.select(observed), route_of(drive, wanted, poses, wanted[0])
     forward_rad = np.deg2rad(sensor_of(drive).forward_deg)
     shift = from_euler(shift_left_m * np.array([-np.sin(forward_rad), np.cos(forward_rad), 0]), 0.0)
     route = dataclasses.replace(route, poses=route.path()[0] @ shift, motion=invert(shift) @ route.path()[1] @ shift)
@@ -337,7 +259,7 @@ def resimulation(
         for f, pose in zip(route.frames, route.path()[0], strict=True)
         if f in recorded and np.abs(pose - recorded[f]).max() < 1e-4
     }
-    prefix = _last_run(drive, sources, wanted[0]) if wanted[0] in unmoved else []
+    prefix = last_run(drive, sources, wanted[0]) if wanted[0] in unmoved else []
     prefix += itertools.takewhile(lambda frame: frame in seen and frame in unmoved, route.frames)
     evidence = _Evidence(sources, sources.select(prefix) if prefix else None, frozen=True)
     return _rollout(

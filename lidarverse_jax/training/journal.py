@@ -12,6 +12,7 @@ from typing import Any
 from etils import epath
 from PIL import Image
 
+from lidarverse_data.folders import write_whole
 from lidarverse_jax.training import hosts
 from lidarverse_jax.weights.package import in_bucket
 
@@ -60,8 +61,7 @@ class Journal:
             with path.open("a") as file:
                 file.write(self._lines[-1])
         else:
-            path.with_suffix(".partial").write_text("".join(self._lines))
-            path.with_suffix(".partial").replace(path)
+            write_whole(path, "".join(self._lines).encode())
         self._whole = True
 
     def _event(self, step: int, values: list[dict[str, Any]] | None = None, **fields: Any) -> None:

@@ -8,6 +8,7 @@ from etils import epath
 from flax.traverse_util import flatten_dict
 
 from lidarverse_data.errors import InputError, reading, require_version
+from lidarverse_data.folders import PARTIAL, write_whole
 from lidarverse_jax.training import hosts
 from lidarverse_jax.training.checkpoints import Checkpoints
 from lidarverse_jax.training.plans import Plan
@@ -42,8 +43,8 @@ def require_own(root: epath.Path) -> None:
             f"{root.resolve()} has {odd[0]} in its path, which Orbax reads as a pattern, so that checkpoints would be "
             "lost. Choose another folder."
         )
-    found = {path.name for path in root.iterdir()} if root.exists() else set()
-    if "recipe.json" not in found and found - {"recipe.partial", OWN_SET}:
+    found = {path.name for path in root.iterdir() if not path.name.startswith(PARTIAL)} if root.exists() else set()
+    if "recipe.json" not in found and found - {OWN_SET}:
         raise InputError(
             f"{root} holds other files; expected an empty folder or a training run. Choose another folder."
         )
@@ -72,6 +73,5 @@ def claim(root: epath.Path, recipe: Recipe, plans: list[Plan], fingerprints: dic
     text = json.dumps(record, indent=1)
     if hosts.is_first() and not (path.exists() and path.read_text() == text):
         root.mkdir(parents=True, exist_ok=True)
-        (root / "recipe.partial").write_text(text)
-        (root / "recipe.partial").replace(path)
+        write_whole(path, text.encode())
     hosts.wait_for_all("recipe written")

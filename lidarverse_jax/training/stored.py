@@ -9,6 +9,7 @@ import safetensors.numpy
 from etils import epath
 
 from lidarverse_data.errors import reading
+from lidarverse_data.folders import write_whole
 from lidarverse_jax.training import hosts
 from lidarverse_jax.training.arrays import named
 from lidarverse_jax.training.batches import Batches
@@ -50,7 +51,5 @@ class StoredExamples:
                     for row, value in zip(range(batch)[shard.index[0]], np.asarray(shard.data), strict=True):
                         rows.setdefault(number * batch + row, {})[name] = np.asarray(value, order="C")
             for index, arrays in rows.items():
-                partial = self._path(index).with_suffix(".partial")
-                partial.write_bytes(safetensors.numpy.save(arrays, {"format_version": str(FORMAT_VERSION)}))
-                partial.replace(self._path(index))
+                write_whole(self._path(index), safetensors.numpy.save(arrays, {"format_version": str(FORMAT_VERSION)}))
         hosts.wait_for_all("stored examples written")

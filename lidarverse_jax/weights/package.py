@@ -18,6 +18,7 @@ from etils import epath
 from flax.traverse_util import flatten_dict, unflatten_dict
 
 from lidarverse_data.errors import InputError, reading, require_version
+from lidarverse_data.folders import write_whole
 from lidarverse_jax.models.config import ModelConfig, Precision
 from lidarverse_jax.models.initial import Networks
 from lidarverse_jax.weights import settings
@@ -174,8 +175,7 @@ def write_package(
         hashes[file] = hashlib.sha256(data).hexdigest()
     description = {"format_version": FORMAT_VERSION, "model": settings.to_json(config), "sha256": hashes}
     description |= {"trained_on": sorted(set(trained_on))}
-    (root / "config.json.partial").write_text(json.dumps(description, indent=1) + "\n")
-    (root / "config.json.partial").replace(root / "config.json")
+    write_whole(root / "config.json", f"{json.dumps(description, indent=1)}\n".encode())
 
 
 def _mapped(path: epath.Path, sha256: str) -> Any:

@@ -210,3 +210,17 @@ def test_a_sensor_that_faces_and_starts_elsewhere_is_simulated_in_its_own_frame(
     world_m = yard.moved(made.poses[1], made.scan(6).points_m)
     off_m = yard.off_walls_m(world_m[world_m[:, 2] > yard.ORIGIN_M[2] + 1])  # a sweep covers 0.45 m
     assert np.quantile(off_m, 0.98) < 0.1 if model.config is None else np.median(off_m) < 0.15
+
+
+def test_what_a_sensor_sees_and_the_model_does_not_is_named(mini):
+    wide = lv.Sensor("wide", tuple(np.linspace(30, -30, 31).tolist()), 256, max_range_m=200)
+    made = lv.generate(mini, frames=1, sensor=wide)
+    unseen = 31 - len(np.unique(made.scan(0).row))
+    assert f"no points on {unseen} of wide's beams" in made.notes[0] and "beyond 100 m" in made.notes[1]
+    assert lv.generate(mini, frames=1).notes == ()
+
+
+def test_a_procedural_street_is_driven_at_the_rate_of_the_sensor(mini):
+    slow, fast = (lv.generate(mini, frames=n, sensor=s) for n, s in ((2, "mini32"), (3, "nuscenes_hdl32e")))
+    np.testing.assert_allclose(fast.times_s, [0, 0.05, 0.1])
+    np.testing.assert_allclose(fast.poses[2], slow.poses[1], atol=1e-4)
