@@ -1,6 +1,7 @@
 """Registration of one scan on another."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from jaxtyping import Float
@@ -11,6 +12,13 @@ Points = Float[np.ndarray, "n 3"]
 
 _NEIGHBOURS = 10
 _GATES_M = (2.0, 2.0, 1.0, 1.0, 0.5, 0.5, 0.25, 0.25, 0.25)
+
+
+def search_tree(points: Float[np.ndarray, "n d"]) -> Any:
+    """With the settings that are quickest on scans, whose points lie along rings."""
+    from scipy.spatial import KDTree
+
+    return KDTree(points, leafsize=32, balanced_tree=False, compact_nodes=False)
 
 
 def one_per_voxel(points_m: Points, voxel_m: float) -> Points:
@@ -26,12 +34,10 @@ def registered(
     gates_m: Sequence[float] = _GATES_M,
 ) -> Pose:
     """`target_from_source`, point to plane, within about the first gate of one of the guesses."""
-    from scipy.spatial import KDTree
-
     source_m, target_m = one_per_voxel(source_m, 2 * voxel_m), one_per_voxel(target_m, voxel_m)
     if len(target_m) < _NEIGHBOURS:
         return guesses[0]
-    tree = KDTree(target_m)
+    tree = search_tree(target_m)
     around_m = target_m[tree.query(target_m, _NEIGHBOURS)[1]]
     around_m -= around_m.mean(axis=1, keepdims=True)
     spread, axes = np.linalg.eigh(np.swapaxes(around_m, 1, 2) @ around_m)
@@ -40,8 +46,8 @@ def registered(
     def refined(pose: Pose) -> tuple[float, Pose]:
         for gate_m in gates_m:
             moved_m = transform(pose, source_m)
-            gap_m, nearest = tree.query(moved_m)
-            kept = (gap_m < gate_m + voxel_m) & is_flat[nearest]
+            gap_m, nearest = tree.query(moved_m, distance_upper_bound=gate_m + voxel_m)
+            kept = np.isfinite(gap_m) & is_flat.take(nearest, mode="clip")
             moved_m, normal = moved_m[kept], axes[nearest[kept], :, 0]
             off_m = np.sum((target_m[nearest[kept]] - moved_m) * normal, axis=1)
             slopes, weight = np.c_[normal, np.cross(moved_m, normal)], 1 / (1 + (3 * off_m / gate_m) ** 2) ** 2
@@ -55,10 +61,9 @@ def registered(
 
 def point_to_point(source_m: Points, target_m: Points, guess: Pose, gate_m: float = 2.0, turns: int = 30) -> Pose:
     """As Open3D does it, for published metrics. It is drawn to lay one scan's rings on the other's."""
-    from scipy.spatial import KDTree
     from scipy.spatial.transform import Rotation
 
-    tree, pose, before = KDTree(target_m), guess, np.full(2, np.inf)
+    tree, pose, before = search_tree(target_m), guess, np.full(2, np.inf)
     for _ in range(turns):
         moved_m = transform(pose, source_m.astype(np.float64))
         gap_m, nearest = tree.query(moved_m, distance_upper_bound=gate_m, workers=-1)

@@ -12,6 +12,7 @@ from lidarverse_data.compensation import as_measured, as_recorded
 from lidarverse_data.drive import Drive
 from lidarverse_data.errors import InputError
 from lidarverse_data.geometry import in_range, look_up
+from lidarverse_data.icp import search_tree
 from lidarverse_data.poses import Pose, dot, invert, transform
 
 _SAMPLES = 3
@@ -20,9 +21,7 @@ _ALIGNMENT = ("alignment_cm", "alignment_without_poses_cm")
 
 
 def _gaps_cm(points_m: np.ndarray, others_m: np.ndarray) -> np.ndarray:
-    from scipy.spatial import KDTree
-
-    return 100 * KDTree(others_m, balanced_tree=False).query(thinned(points_m, 10_000))[0]
+    return 100 * search_tree(others_m).query(thinned(points_m, 10_000))[0]
 
 
 def _median(values: list[np.ndarray]) -> float | None:

@@ -35,7 +35,8 @@ app.add_typer(bench.app, name="bench")
 
 
 def main() -> None:
-    gc.set_threshold(100_000)  # tracing makes millions of small objects, and few cycles
+    gc.set_threshold(1_000_000)  # tracing makes millions of small objects, and few cycles
+    sys.setswitchinterval(0.0005)  # or while it does, the ray caster's thread waits 5 ms after each call of NumPy
     try:
         app(prog_name="lidarverse")
     except (InputError, OSError) as error:

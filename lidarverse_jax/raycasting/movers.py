@@ -4,13 +4,15 @@ import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 from scipy import ndimage
 
 from lidarverse_data.geometry import project
 from lidarverse_data.poses import Pose, Sweep, invert, transform
 from lidarverse_data.sensor import Sensor
+from lidarverse_jax.rendering.points import CHUNK
 
 Points = Float[np.ndarray, "n 3"]
 
@@ -35,6 +37,14 @@ def _grid(cell_m: float, value: Any, *more: int) -> np.ndarray:
     return np.full((*more, *[int(2 * _REACH_M / cell_m) + 1] * 2), value)
 
 
+@functools.partial(jax.jit, static_argnums=0)
+def _passed(
+    sensor: Sensor, sweep: Sweep, clear_m: Float[Array, "h w"], points_m: Float[Array, "3 n"]
+) -> Bool[Array, " n"]:
+    pixel = project(sensor, sweep, (points_m[0], points_m[1], points_m[2]), jax.lax.fori_loop)
+    return pixel.in_fan & (clear_m[pixel.row, pixel.column] > 1.005 * pixel.range_m + 0.2)
+
+
 class Sighting:
     """What stands on the ground in one scan, and how far it saw. Points are in the frame in which its sweep starts."""
 
@@ -51,18 +61,19 @@ class Sighting:
         return invert(self.sweep.world_from_start) @ other.sweep.world_from_start
 
     @functools.cached_property
-    def _clear_m(self) -> np.ndarray:
+    def _clear_m(self) -> Float[Array, "h w"]:
         """The nearest return around each ray. With none at all, a dark surface may be anywhere."""
         columns = 2 * max(self.sensor.columns // 1000, 1) + 1
         nearest_m = ndimage.minimum_filter(
             np.where(self._range_m > 0, self._range_m, np.inf), (3, columns), mode=("nearest", "wrap")
         )
-        return np.nan_to_num(nearest_m, posinf=0)
+        return jax.device_put(np.nan_to_num(nearest_m, posinf=0))
 
     def sees_through(self, other: "Sighting") -> Bool[np.ndarray, " n"]:
         sweep = Sweep(other.from_other(self).astype(np.float32), np.float32(self.sweep.end_from_start))
-        pixel = project(self.sensor, sweep, other.points_m)
-        return pixel.in_fan & (self._clear_m[pixel.row, pixel.column] > 1.005 * pixel.range_m + 0.2)
+        count = len(other.points_m)
+        chunks_m = np.pad(other.points_m.T, ((0, 0), (0, CHUNK - count % CHUNK))).reshape(3, -1, CHUNK).swapaxes(0, 1)
+        return np.concatenate([_passed(self.sensor, sweep, self._clear_m, own_m) for own_m in chunks_m])[:count]
 
 
 class _Witness(NamedTuple):

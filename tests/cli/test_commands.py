@@ -106,7 +106,7 @@ def run_examples(page):
 def test_the_python_examples_run(page, tmp_path, monkeypatch, street):
     monkeypatch.chdir(tmp_path)
     lv.write_drive(street, "2011_09_26_drive_0001_sync")
-    assert len(run_examples(page)["future"]) == len(lv.read_drive("out")) == 10
+    assert len(run_examples(page)["future"]) == len(lv.read_drive("out/from_python")) == 10
 
 
 def command_lines(page):
@@ -123,6 +123,13 @@ def test_every_command_in_the_docs_parses():
         while hasattr(command, "commands"):
             command, line = command.commands[line[0]], line[1:]
         command.make_context("lidarverse", line)
+
+
+def test_the_docs_can_be_followed_in_one_folder():
+    """No command is refused because another has written there."""
+    lines = {tuple(line) for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")] for line in command_lines(page)}
+    outs = [Path(line[line.index("--out") + 1]) for line in lines if "--out" in line]
+    assert [out for out in outs if sum(other.is_relative_to(out) for other in outs) > 1] == []
 
 
 @pytest.mark.slow

@@ -4,7 +4,8 @@ from typing import Literal, NamedTuple, Self
 
 import numpy as np
 from jaxtyping import Bool, Float
-from scipy.spatial import KDTree
+
+from lidarverse_data.icp import search_tree
 
 Points = Float[np.ndarray, "n 3"]
 
@@ -13,7 +14,7 @@ NEAR_FIELD_M = np.array([70.0, 70.0, 4.5])  # the half sizes of 4D-Occ's box
 
 def nearest(points: np.ndarray, among: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The distance from each point to its nearest, which is infinite among none, and that one's index."""
-    return KDTree(among, leafsize=24, balanced_tree=False, compact_nodes=False).query(points, workers=-1)
+    return search_tree(among).query(points, workers=-1)
 
 
 def in_near_field(points_m: Points) -> Bool[np.ndarray, " n"]:

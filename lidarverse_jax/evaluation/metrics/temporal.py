@@ -3,7 +3,6 @@
 from typing import NamedTuple
 
 import numpy as np
-from scipy.spatial import KDTree
 
 from lidarverse_data import icp
 from lidarverse_data.poses import Pose, transform
@@ -28,7 +27,7 @@ def ttce_m(earlier_m: Points, later_m: Points, later_from_earlier: Pose, *, from
 
 def lidardm_normals(points_m: Points) -> Points:
     """From up to 30 neighbours within 0.1 m. With fewer than three it is z, so on sparse scans it mostly is."""
-    index = KDTree(points_m).query(points_m, 30, distance_upper_bound=0.1, workers=-1)[1]
+    index = icp.search_tree(points_m).query(points_m, 30, distance_upper_bound=0.1, workers=-1)[1]
     (dense,) = np.nonzero(index[:, 2] < len(points_m))
     near = (index[dense] < len(points_m))[..., None]
     around_m = (points_m.take(index[dense], axis=0, mode="clip") - points_m[dense, None]) * near
