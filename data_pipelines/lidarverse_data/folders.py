@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import os
 import shutil
 import tempfile
 import uuid
@@ -16,6 +17,10 @@ from etils import epath
 from lidarverse_data.errors import InputError
 
 PARTIAL = ".lidarverse-partial-"  # starts the name of what is being written, or was when its process was killed
+
+
+def in_bucket(path: epath.PathLike) -> bool:
+    return "://" in str(path)
 
 
 def contents(folder: Path) -> list[Path]:
@@ -35,6 +40,10 @@ def require_empty(folder: Path) -> None:
 @contextlib.contextmanager
 def sole_writer(folder: Path | epath.Path) -> Iterator[None]:
     """Refuses a second run on this machine. The lock ends with its process, and leaves nothing in the folder."""
+    if not in_bucket(folder):  # a folder that cannot be written is found before the work, and not after it
+        there = next(path for path in (Path(folder).resolve(), *Path(folder).resolve().parents) if path.exists())
+        if not os.access(there, os.W_OK):
+            raise InputError(f"{there} is read-only; expected a folder to write into. Choose another path.")
     name = hashlib.sha256(f"{Path.home()} {folder.resolve()}".encode(errors="replace")).hexdigest()[:24]
     try:
         held = filelock.FileLock(Path(tempfile.gettempdir(), f"lidarverse-{name}.lock")).acquire(blocking=False)

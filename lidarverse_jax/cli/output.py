@@ -58,8 +58,13 @@ def write(drive: "Drive", scans: Iterable["Scan"], out: Path, cloud_format: "Clo
     from lidarverse_jax.viz.preview import write_with_preview
 
     with progress() as bars:
-        counted = bars.track(scans, total=len(drive), description=drive.run.get("task", "write"))
-        write_with_preview(drive, counted, out, cloud_format=cloud_format, overwrite=overwrite)
+        task = bars.add_task(drive.run.get("task", "write"), total=len(drive))
+
+        def counted(scan: "Scan") -> "Scan":  # `bars.track` has a thread, which an error would leave running
+            bars.advance(task)
+            return scan
+
+        write_with_preview(drive, map(counted, scans), out, cloud_format=cloud_format, overwrite=overwrite)
     for note in drive.notes:
         print(note, file=sys.stderr)
     if drive.sensor and (grid := drive.run.get("resampled_from")):

@@ -1,7 +1,6 @@
 """The verbs that make training sets, and train."""
 
 import shlex
-import signal
 import sys
 from pathlib import Path
 from typing import Annotated, Any
@@ -128,6 +127,6 @@ def train(
             package = run.train(recipes.resolve(values), out, report, retune=retune)
         except loop.Stopped as stop:
             print(stop, file=sys.stderr)
-            raise typer.Exit(128 + signal.SIGTERM) from stop
+            raise typer.Exit(128 + stop.signal) from stop
     if hosts.is_first():
         print(f"Wrote a model package to {package}")

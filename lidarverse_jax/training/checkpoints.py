@@ -1,6 +1,8 @@
 """Orbax checkpoints of one stage. They are written in the background, and appear whole or not at all."""
 
 import contextlib
+import logging
+import re
 import time
 from typing import Any
 
@@ -18,13 +20,20 @@ _KEPT = 2
 
 
 def _cause(error: Exception) -> str:
-    return f"{type(error).__name__}: {str(error).partition(chr(10))[0][:120]}"
+    """Without the long paths that TensorStore quotes before it."""
+    return f"{type(error).__name__}: " + re.sub(r'"[^"]*":? ?', "", str(error).partition("\n")[0])[:120]
+
+
+def _is_not_a_failed_write(record: logging.LogRecord) -> bool:
+    """Each of Orbax's threads logs a traceback of the error that `wait` then reports in one line."""
+    return record.levelno < logging.ERROR or "orbax" not in record.pathname
 
 
 class Checkpoints:
     """An old one is removed only once a newer one is whole, so a save that fails costs nothing but itself."""
 
     def __init__(self, folder: epath.Path) -> None:
+        logging.getLogger("absl").addFilter(_is_not_a_failed_write)
         self.folder = folder
         self._pending: tuple[int, ocp.StandardCheckpointer] | None = None
 

@@ -47,13 +47,21 @@ def all_agree(yes: bool) -> bool:
 
 
 @contextlib.contextmanager
-def stop_requests() -> Iterator[Callable[[int], bool]]:
-    """Yields whether to stop at a step, which all hosts answer alike once any of them has had a SIGTERM."""
+def stop_requests() -> Iterator[Callable[[int], int]]:
+    """Yields which signal asks to stop at a step, or 0. Several hosts answer alike once any has had a SIGTERM."""
     if jax.process_count() > 1:
-        yield multihost_utils.reached_preemption_sync_point
+        yield lambda step: signal.SIGTERM * multihost_utils.reached_preemption_sync_point(step)
         return
-    asked = threading.Event()
+    heard = 0
+
+    def hear(number: int, _: object) -> None:
+        nonlocal heard
+        if heard and number == signal.SIGINT:  # a second Ctrl-C does not wait for the step to end
+            raise KeyboardInterrupt
+        heard = number
+
     with contextlib.ExitStack() as stack:
-        if threading.current_thread() is threading.main_thread():
-            stack.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, lambda *_: asked.set()))
-        yield lambda step: asked.is_set()
+        for number in signal.SIGTERM, signal.SIGINT:
+            if threading.current_thread() is threading.main_thread() and signal.getsignal(number) != signal.SIG_IGN:
+                stack.callback(signal.signal, number, signal.signal(number, hear))
+        yield lambda step: heard

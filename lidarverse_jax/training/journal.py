@@ -12,9 +12,8 @@ from typing import Any
 from etils import epath
 from PIL import Image
 
-from lidarverse_data.folders import write_whole
+from lidarverse_data.folders import in_bucket, write_whole
 from lidarverse_jax.training import hosts
-from lidarverse_jax.weights.package import in_bucket
 
 _UPLOAD_S = 60
 

@@ -20,8 +20,15 @@ from lidarverse_jax.training.validation import Validation
 _MOST_SKIPPED = 3  # in a row. One bad batch must not end a run, since the resumed run would meet it again
 
 
+@dataclasses.dataclass
 class Stopped(Exception):
     """The run was asked to stop, and has saved."""
+
+    step: int
+    signal: int
+
+    def __str__(self) -> str:
+        return f"Stopped at step {self.step}. The same command resumes."
 
 
 @dataclasses.dataclass(frozen=True)
@@ -107,5 +114,5 @@ def train(
                 checkpoints.save(step, state)
             report(step)
             if stopping:
-                raise Stopped(f"Stopped at step {number}. The same command resumes.")
+                raise Stopped(number, stopping)
     return state

@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import inspect
 import pkgutil
+import re
 import runpy
 import typing
 from collections.abc import Sequence
@@ -23,6 +24,8 @@ from lidarverse_jax.training.batches import Reuse
 from lidarverse_jax.training.sources import Streets
 from lidarverse_jax.weights import settings
 from lidarverse_jax.weights.loading import open_model
+
+_NAMES_A_COMPONENT = re.compile(r"(stages\.[^.]+\.)?(objective|examples)\.name=")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -121,7 +124,7 @@ def recipe_values(source: str, overrides: Sequence[str] = ()) -> dict[str, Any]:
     with reading(source, "a Python file whose get_config() returns a ConfigDict"):
         values = runpy.run_path(str(_recipe_file(source)))["get_config"]().to_dict()
         stages = list(values["stages"])
-    for override in overrides:
+    for override in sorted(overrides, key=lambda own: not _NAMES_A_COMPONENT.match(own)):
         key, equals, text = override.partition("=")
         if not equals:
             raise InputError(f"Got --set {override}; expected KEY=VALUE.")
@@ -135,7 +138,9 @@ def recipe_values(source: str, overrides: Sequence[str] = ()) -> dict[str, Any]:
         else:
             paths = [path]
         for each in paths:
-            value = _value(text, known.get(".".join(each)))
+            value = _value(text, old := known.get(".".join(each)))
+            if _NAMES_A_COMPONENT.match(override) and value != old:  # the old one's settings are not the new one's
+                values["stages"][each[1]][each[2]] = {}
             value = tuple(map(str.strip, value.split(","))) if key == "order" and isinstance(value, str) else value
             values = settings.merged(values, functools.reduce(lambda inner, name: {name: inner}, each[::-1], value))
     return {"folder": str(_recipe_file(source).resolve().parent)} | values

@@ -42,7 +42,7 @@ def _folder(source: Source) -> Path:
 
 
 def open_model(source: Source) -> package.Opened:
-    if package.in_bucket(source):
+    if folders.in_bucket(source):
         return package.open_package(source)
     folder = _SHIPPED[source] if isinstance(source, str) and source in _SHIPPED else _folder(source)
     if theirs := released.find_package(folder):

@@ -18,7 +18,7 @@ from etils import epath
 from flax.traverse_util import flatten_dict, unflatten_dict
 
 from lidarverse_data.errors import InputError, reading, require_version
-from lidarverse_data.folders import write_whole
+from lidarverse_data.folders import in_bucket, write_whole
 from lidarverse_jax.models.config import ModelConfig, Precision
 from lidarverse_jax.models.initial import Networks
 from lidarverse_jax.weights import settings
@@ -81,10 +81,6 @@ class Opened(NamedTuple):
     tensors: Mapping[str, Tensor]
     fingerprint: str
     trained_on: tuple[str, ...] = ()
-
-
-def in_bucket(path: epath.PathLike) -> bool:
-    return "://" in str(path)
 
 
 def layers_of(name: str, shape: tuple[int, ...]) -> dict[str, tuple[int, ...]]:

@@ -1,5 +1,6 @@
 """Output appears whole, and an interruption never leaves less than there was."""
 
+import os
 import signal
 import threading
 from pathlib import Path
@@ -7,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from lidarverse_data import folders
+from lidarverse_data.errors import InputError
 
 
 def test_ctrl_c_while_files_are_swapped_leaves_all_the_new_ones(tmp_path, monkeypatch):
@@ -36,3 +38,9 @@ def test_a_write_that_fails_leaves_the_old_file_and_nothing_else(tmp_path):
         partial.write_text("half")
         raise OSError("full")
     assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"run.json": "old"}
+
+
+def test_a_read_only_folder_is_refused_before_any_work(tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "access", lambda path, mode: path != tmp_path)  # permissions do not bind root
+    with pytest.raises(InputError, match="read-only"), folders.sole_writer(tmp_path / "new/out"):
+        pytest.fail("the work began")

@@ -16,7 +16,7 @@ from toy import logged, losses
 
 import lidarverse_jax as lv
 from helpers import files_in
-from lidarverse_jax.training import recipes, run
+from lidarverse_jax.training import loop, recipes, run
 
 QUICK = "order=one", "steps=8"  # an objective that compiles at once
 
@@ -95,6 +95,19 @@ def test_a_run_that_is_killed_or_stopped_at_any_moment_ends_as_an_unbroken_one(u
     assert losses(tmp_path) == losses(unbroken)
     assert files_in(tmp_path / "models") == files_in(unbroken / "models")
     assert not any(tmp_path.glob("checkpoints/*/*tmp*"))
+
+
+def test_ctrl_c_saves_the_step_that_it_falls_in(tmp_path):
+    def report(stage, step, steps):
+        if step == 2:
+            signal.raise_signal(signal.SIGINT)
+
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+    with pytest.raises(loop.Stopped) as stopped:
+        run.train(recipes.load_recipe(toy.__file__, QUICK), tmp_path, report)
+    assert signal.signal(signal.SIGINT, before) is signal.default_int_handler
+    assert (stopped.value.step, stopped.value.signal) == (3, signal.SIGINT)
+    assert [path.name for path in tmp_path.glob("checkpoints/*/3")] == ["3"]
 
 
 def pair(out, *settings):
@@ -177,6 +190,7 @@ def test_a_full_disk_costs_only_the_checkpoints_of_that_time(short, tmp_path):
     assert done.returncode == 0, done.stderr
     assert "one/4 was not saved" in done.stderr
     assert "cannot be written" in done.stderr
+    assert "Traceback" not in done.stderr
     assert losses(tmp_path) == losses(short)
     assert files_in(tmp_path / "models") == files_in(short / "models")
     assert (tmp_path / "checkpoints/one/8").exists()

@@ -97,6 +97,14 @@ def test_the_guides_objective_trains_from_stored_examples_with_no_recompilation(
     assert len(set(stored.values())) == 12
 
 
+def test_another_objective_does_not_get_the_settings_of_the_one_that_it_replaces():
+    def settings(*overrides):
+        return recipes.load_recipe("debug", overrides).stages["teacher"].objective.settings
+
+    assert settings("objective.settings.lowest=0.1", "objective.name=mine.py:robust_flow") == {"lowest": 0.1}
+    assert settings("stages.teacher.objective.name=lidarverse_jax.objectives.flow:Flow") == settings() != {}
+
+
 def test_a_pool_serves_each_example_once_a_pass_and_resumes_anywhere():
     def fresh(first):
         return (np.arange(2) + 2 * number for number in range(first, 100))
