@@ -33,8 +33,8 @@ def _cells(points_m: Points, cell_m: float) -> tuple[np.ndarray, np.ndarray]:
     return x, y
 
 
-def _grid(cell_m: float, value: Any, *more: int) -> np.ndarray:
-    return np.full((*more, *[int(2 * _REACH_M / cell_m) + 1] * 2), value)
+def _grid(cell_m: float, value: Any) -> np.ndarray:
+    return np.full([int(2 * _REACH_M / cell_m) + 1] * 2, value)
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -92,16 +92,18 @@ def _slices(points_m: Points) -> np.ndarray:
 def _witness(own: Sighting, other: Sighting) -> _Witness:
     points_m = transform(own.from_other(other), other.points_m)
     inside = (np.abs(points_m[:, :2]) < _REACH_M - 1).all(axis=1)
-    (x, y), z, gone = (
-        _cells(points_m[inside], _MATCH_CELL_M),
-        _slices(points_m[inside]),
-        own.sees_through(other)[inside],
-    )
-    occupied, vacated = _grid(_MATCH_CELL_M, np.uint8(0), 12), _grid(_MATCH_CELL_M, False)
-    for value, offsets in (1, (-2, -1, 0, 1, 2)), (3, (-1, 0, 1)), (4, (0,)):
-        for across, along in ((a, b) for a in offsets for b in offsets):
-            occupied[z, x + across, y + along] = value
-            vacated[x[gone] + across, y[gone] + along] = True
+    vacated = _grid(_MATCH_CELL_M, False)
+    occupied = np.zeros((12, *vacated.shape), np.uint8)
+    place = np.ravel_multi_index(_cells(points_m[inside], _MATCH_CELL_M), vacated.shape)
+    cells = np.unique(_slices(points_m[inside]) * vacated.size + place)
+
+    def around(cells: np.ndarray, reach: int) -> np.ndarray:
+        steps = np.arange(-reach, reach + 1)
+        return cells[:, None, None] + steps[:, None] * len(vacated) + steps
+
+    for reach, value in (2, 1), (1, 3), (0, 4):
+        occupied.ravel()[around(cells, reach)] = value
+    vacated.ravel()[around(place[own.sees_through(other)[inside]], 2)] = True
     return _Witness(other.time_s - own.time_s, other.sees_through(own), occupied, vacated)
 
 

@@ -18,7 +18,7 @@ from lidarverse_data.sensor import Sensor
 from lidarverse_jax.raycasting import alignment, movers, surfaces
 
 _FINEST_COLUMNS = 2048
-_KEPT = 24  # scans in memory, however many were observed
+KEPT_SCANS = 24  # in memory, however many were observed
 _BOX_MARGIN_M = 0.25
 _WITNESS_S, _LATEST_WITNESS_S = 0.42, 1.1
 
@@ -48,9 +48,9 @@ class Sources:
 
     def __init__(self, drive: Drive) -> None:
         self.drive, self.times_s, self.sensor = drive, drive.clock_s(), sensor_of(drive)
-        self.scan = functools.lru_cache(_KEPT)(lambda position: drive.evidence(drive.frames[position]))
-        self._seen = functools.lru_cache(_KEPT)(self._see)
-        self.source = functools.lru_cache(_KEPT)(self._source)
+        self.scan = functools.lru_cache(KEPT_SCANS)(lambda position: drive.evidence(drive.frames[position]))
+        self._seen = functools.lru_cache(KEPT_SCANS)(self._see)
+        self.source = functools.lru_cache(KEPT_SCANS)(self._source)
         self.grid, self._logged = finest(self.sensor, self.scan(len(drive) - 1)), drive.sweeps()
         clouds = map(self._compensated_m, reversed(range(len(drive))))
         self.correction = alignment.corrections(drive.path()[0], self.times_s, clouds)

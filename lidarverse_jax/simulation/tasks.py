@@ -1,6 +1,5 @@
 """Generation, forecasting and resimulation: three ways to choose a path and the evidence for one rollout."""
 
-import contextlib
 import dataclasses
 import functools
 import itertools
@@ -30,6 +29,7 @@ from lidarverse_jax.memory.hash_table import power_of_two
 from lidarverse_jax.models.visibility import BLOCK_FRAMES
 from lidarverse_jax.raycasting.fusion import fused
 from lidarverse_jax.raycasting.raycast import Raycaster
+from lidarverse_jax.raycasting.sources import KEPT_SCANS
 from lidarverse_jax.rendering.resample import out_of_reach, resample
 from lidarverse_jax.rendering.shading import scan_of, shaded_image
 from lidarverse_jax.simulation.course import Controls
@@ -140,14 +140,22 @@ def _model_scans(model: Model, route: Drive, evidence: _Evidence, sensor: Sensor
         yield from itertools.islice(simulator.scans(state, controls), len(route))
 
 
-def _read_in_turns(drive: Drive, lock: contextlib.AbstractContextManager[Any]) -> Drive:
-    """The model and the ray caster run side by side, and a reader may keep one open file."""
+def _measured(evidence: _Evidence) -> _Evidence:
+    """The model and the ray caster run side by side. They share the scans, and take turns at a reader's open file."""
+    if not evidence.sources:
+        return evidence
+    sources, turns = as_measured(evidence.sources), threading.Lock()
+    read = functools.lru_cache(KEPT_SCANS)(sources.scan)
 
     def scan(frame: int) -> Scan:
-        with lock:
-            return drive.scan(frame)
+        with turns:
+            return read(frame)
 
-    return dataclasses.replace(drive, scan=scan)
+    shared = dataclasses.replace(sources, scan=scan)
+    prefix = evidence.prefix and (
+        shared if len(evidence.prefix) == len(shared) else shared.select(evidence.prefix.frames)
+    )
+    return _Evidence(shared, prefix, evidence.frozen)
 
 
 def _rollout(
@@ -158,18 +166,15 @@ def _rollout(
         raise InputError("raycast needs observed scans, so it cannot generate. Use a model such as mini.")
     own = route.sensor or (model.config.sensor if model.config else load_sensor("mini32"))
     output = named.mounted_like(own) if named else own
-    reader = threading.Lock()
-    sources, prefix = (part and as_measured(_read_in_turns(part, reader)) for part in evidence[:2])
+    evidence = _measured(evidence)
+    sources = evidence.sources
     # Scans are made over the source's sweeps, so their times are those of its rate.
     output = dataclasses.replace(output, rate_hz=own.rate_hz) if route.compensated else output
     plan = dataclasses.replace(route.select(wanted), sensor=output, has_scans=True)
     plan = plan.noting(*out_of_reach(model.config.grid_for(output).sensor, output)) if model.config else plan
 
     def generated() -> Iterator[Scan]:
-        made, kept = (
-            _model_scans(model, route, _Evidence(sources, prefix, evidence.frozen), output, options),
-            set(wanted),
-        )
+        made, kept = _model_scans(model, route, evidence, output, options), set(wanted)
         return (scan for frame, scan in zip(route.frames, made, strict=True) if frame in kept)
 
     caster = functools.partial(Raycaster, sources, plan) if sources and (options.fuse or not model.config) else None
