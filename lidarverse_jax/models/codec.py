@@ -104,6 +104,8 @@ def gate(config: ModelConfig, range_m: Float[Array, "*shape"]) -> Float[Array, "
 
 def empty_streams(config: ModelConfig, tokenizer: Variables, images: int) -> tuple[Ring, Ring]:
     """Rings for an encoder stream of `images` images a frame, and for a decoder stream of one."""
+    if not any(config.tokenizer.temporal_depths):  # they hold nothing, which takes half a second to find by tracing
+        return Ring.empty(config.encoder_frames, {}), Ring.empty(config.decoder_frames, {})
     range_m, latents = jnp.zeros((images, 1, *config.sensor.shape)), jnp.zeros((1, 1, *config.latent_shape))
     encoder = jax.eval_shape(lambda v: encode(config, v, range_m, latents)[1].entries, tokenizer)
     decoder = jax.eval_shape(lambda v: decode(config, v, latents)[1].entries, tokenizer)
