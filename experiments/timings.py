@@ -2,8 +2,8 @@
 
 python experiments/timings.py DRIVE > experiments/results/timings.json
 
-The drive needs 108 scans. A command runs in a new process, with an empty compilation cache and then again. So does
-a function, in this process.
+The drive needs 108 scans. A command runs in a new process, with an empty compilation cache and then three
+times more, for the median. A function runs twice, in this process.
 """
 
 import json
@@ -34,7 +34,8 @@ def once(arguments: list[str], cache: str) -> tuple[float, int]:
 def command(small: list[str], large: list[str]) -> dict[str, float]:
     """The large input finds the small one's programs compiled."""
     with tempfile.TemporaryDirectory() as cache:
-        (first_s, first_mb), (again_s, again_mb) = once(small, cache), once(small, cache)
+        first_s, first_mb = once(small, cache)
+        again_s, again_mb = sorted(once(small, cache) for _ in range(3))[1]
         row = {"first_s": first_s, "first_mb": first_mb, "again_s": again_s, "again_mb": again_mb}
         return row | (dict(zip(("large_s", "large_mb"), once(large, cache), strict=True)) if large != small else {})
 

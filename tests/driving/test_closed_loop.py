@@ -148,6 +148,7 @@ def test_a_careful_plan_is_slower_than_the_mean_and_leans_to_neither_side():
     assert (plan[:, 0] <= 8 * PLAN_TIMES_S + 1e-4).all() and 16 < plan[-1, 0] < 31
 
 
+@pytest.mark.slow
 def test_minis_planner_stops_for_what_it_sees(lidarverse):
     status, printed, _ = lidarverse("evaluate", "--protocol", "planning", "--streets", 12, "--json")
     scores = {name: row["pdms_style"] for name, row in json.loads(printed)["rows"].items()}

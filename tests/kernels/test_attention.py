@@ -70,7 +70,9 @@ def assert_equals_reference(implementation, arrays, tolerance, **options):
         np.testing.assert_allclose(ours.astype(jnp.float32), true, atol=tolerance * np.abs(true).max() + 1e-4)
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize(  # the first three seeds have every head size and type
+    "case", [pytest.param(name, marks=[pytest.mark.slow] * (name in ("seed 3", "seed 4", "seed 5"))) for name in CASES]
+)
 @pytest.mark.parametrize("implementation", ["xla", "mosaic_gpu"])
 def test_every_implementation_equals_reference_in_values_and_gradients(implementation, case, no_races):
     shape, window, dtype, scale = CASES[case]

@@ -24,6 +24,7 @@ def interpreted(tiling=mosaic_gpu.TILINGS[0]):
         return jax.device_get(jax.jit(functools.partial(output_and_gradients, attend))(*ARRAYS))
 
 
+@pytest.mark.slow  # only a sweep uses them, and it checks each before timing it
 @pytest.mark.parametrize("tiling", mosaic_gpu.TILINGS[1:], ids=str)
 def test_the_other_tilings_give_the_same(tiling, no_races):
     expected = output_and_gradients(neighborhood_attention, *ARRAYS.astype(np.float32))

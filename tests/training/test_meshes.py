@@ -81,7 +81,7 @@ def compare():
 
 @pytest.mark.parametrize("each_alone", ["", pytest.param("yes", marks=pytest.mark.slow)])
 @pytest.mark.parametrize(
-    "names", ["reconstruction,flow,teacher forcing,consistency", pytest.param("self-forcing", marks=pytest.mark.slow)]
+    "names", ["reconstruction,flow,teacher forcing", pytest.param("consistency,self-forcing", marks=pytest.mark.slow)]
 )
 def test_a_mesh_gives_the_loss_and_update_of_one_device(names, each_alone, monkeypatch):
     monkeypatch.setenv("OBJECTIVES", names)
