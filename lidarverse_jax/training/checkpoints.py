@@ -1,8 +1,10 @@
 """Orbax checkpoints of one stage. They are written in the background, and appear whole or not at all."""
 
 import contextlib
+import functools
 import logging
 import re
+import sys
 import time
 from typing import Any
 
@@ -24,16 +26,19 @@ def _cause(error: Exception) -> str:
     return f"{type(error).__name__}: " + re.sub(r'"[^"]*":? ?', "", str(error).partition("\n")[0])[:120]
 
 
-def _is_not_a_failed_write(record: logging.LogRecord) -> bool:
-    """Each of Orbax's threads logs a traceback of the error that `wait` then reports in one line."""
-    return record.levelno < logging.ERROR or "orbax" not in record.pathname
+@functools.cache
+def _mute_echoes_of_failed_writes() -> None:
+    """`wait` reports one in a line. Orbax's threads each log it, and TensorStore's later writes find no event loop."""
+    logging.getLogger("absl").addFilter(lambda line: line.levelno < logging.ERROR or "orbax" not in line.pathname)
+    usual = sys.unraisablehook
+    sys.unraisablehook = lambda found: None if str(found.exc_value) == "Event loop is closed" else usual(found)
 
 
 class Checkpoints:
     """An old one is removed only once a newer one is whole, so a save that fails costs nothing but itself."""
 
     def __init__(self, folder: epath.Path) -> None:
-        logging.getLogger("absl").addFilter(_is_not_a_failed_write)
+        _mute_echoes_of_failed_writes()
         self.folder = folder
         self._pending: tuple[int, ocp.StandardCheckpointer] | None = None
 
