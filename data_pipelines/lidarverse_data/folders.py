@@ -37,14 +37,19 @@ def require_empty(folder: Path) -> None:
         )
 
 
+def _require_writable(folder: Path) -> None:
+    there = next(path for path in (folder, *folder.parents) if path.exists())
+    if not os.access(there, os.W_OK):
+        raise InputError(f"{there} is read-only; expected a folder to write into. Choose another path.")
+
+
 @contextlib.contextmanager
 def sole_writer(folder: Path | epath.Path) -> Iterator[None]:
     """Refuses a second run on this machine. The lock ends with its process, and leaves nothing in the folder."""
+    resolved = folder.resolve()
     if not in_bucket(folder):  # a folder that cannot be written is found before the work, and not after it
-        there = next(path for path in (Path(folder).resolve(), *Path(folder).resolve().parents) if path.exists())
-        if not os.access(there, os.W_OK):
-            raise InputError(f"{there} is read-only; expected a folder to write into. Choose another path.")
-    name = hashlib.sha256(f"{Path.home()} {folder.resolve()}".encode(errors="replace")).hexdigest()[:24]
+        _require_writable(Path(resolved))
+    name = hashlib.sha256(f"{Path.home()} {resolved}".encode(errors="replace")).hexdigest()[:24]
     try:
         held = filelock.FileLock(Path(tempfile.gettempdir(), f"lidarverse-{name}.lock")).acquire(blocking=False)
     except filelock.Timeout:

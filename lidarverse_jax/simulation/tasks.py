@@ -140,6 +140,11 @@ def _model_scans(model: Model, route: Drive, evidence: _Evidence, sensor: Sensor
         yield from itertools.islice(simulator.scans(state, controls), len(route))
 
 
+def _usual_sensor(model: Model) -> Sensor:
+    """Where neither a drive nor the options name one."""
+    return model.config.sensor if model.config else load_sensor("mini32")
+
+
 def _measured(evidence: _Evidence) -> _Evidence:
     """The model and the ray caster run side by side. They share the scans, and take turns at a reader's open file."""
     if not evidence.sources:
@@ -152,7 +157,7 @@ def _measured(evidence: _Evidence) -> _Evidence:
             return read(frame)
 
     shared = dataclasses.replace(sources, scan=scan)
-    prefix = evidence.prefix and (
+    prefix = evidence.prefix and (  # a simulator that is given the very same drive twice resamples it once
         shared if len(evidence.prefix) == len(shared) else shared.select(evidence.prefix.frames)
     )
     return _Evidence(shared, prefix, evidence.frozen)
@@ -164,7 +169,7 @@ def _rollout(
     named = None if options.sensor is None else load_sensor(options.sensor)
     if model.config is None and not evidence.sources:
         raise InputError("raycast needs observed scans, so it cannot generate. Use a model such as mini.")
-    own = route.sensor or (model.config.sensor if model.config else load_sensor("mini32"))
+    own = route.sensor or _usual_sensor(model)
     output = named.mounted_like(own) if named else own
     evidence = _measured(evidence)
     sources = evidence.sources
@@ -190,7 +195,7 @@ def _rollout(
 def generation(model: Model, scene: Drive | None, frames: Selection, options: Options = Options()) -> Rollout:
     wanted = frame_numbers(frames)
     if scene is None:
-        grid = model.config.sensor if model.config else load_sensor("mini32")
+        grid = _usual_sensor(model)
         paced = dataclasses.replace(grid, rate_hz=load_sensor(options.sensor or grid).rate_hz)
         scene = procedural_drive(options.seed, range(wanted[0], wanted[-1] + 1), paced)
     scene, _ = understood(scene, wanted, spanned(scene, wanted), None, options.sensor)
@@ -205,7 +210,7 @@ def prompted(model: Model, prompt: str | SceneGraph, frames: Selection, options:
         raise InputError(f"Got embeddings, and the prompt has the caption {graph.caption!r}; expected one of the two.")
     if graph.caption:
         options = options._replace(text=", ".join(filter(None, [graph.caption, options.text])))  # type: ignore[list-item]
-    sensor = load_sensor(options.sensor or (model.config.sensor if model.config else "mini32"))
+    sensor = load_sensor(options.sensor or _usual_sensor(model))
     layouts = model if model.config and model.config.layout else load("mini")
     rollout = generation(model, stage(layouts, graph, frames, sensor, options.seed), frames, options)
     return rollout._replace(plan=dataclasses.replace(rollout.plan, run={**rollout.plan.run, "graph": graph.to_json()}))
