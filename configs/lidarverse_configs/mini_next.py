@@ -1,4 +1,4 @@
-"""A finer `mini` of 64x512, for one H100. Give it PandaSet, or it trains on procedural streets alone."""
+"""A finer `mini` of 64x512, for two CPU cores. Give it PandaSet, or it trains on procedural streets alone."""
 
 import json
 from importlib import resources
@@ -42,7 +42,7 @@ MODEL = {
         "remat": False,
     },
     "dit": {
-        "width": 192,
+        "width": 160,
         "depth": 6,
         "heads": 4,
         "patch": (2, 4),
@@ -51,7 +51,7 @@ MODEL = {
         "detail_width": 48,
         "modulation_rank": 32,
         "latent_channels": 16,
-        "text_width": 384,
+        "text_width": 0,
         "ego_state": True,
         "rope_grid": (8, 32),
         "time_scale": 0.01,
@@ -59,8 +59,6 @@ MODEL = {
         "dtype": "float32",
         "saved": "everything",
     },
-    "text": {"motion_prompts": True},
-    "layout": {},
     "conventions": {"actor_layer": True},
     # The newest scan is drawn whole, so the very first block after it follows the commanded motion.
     "cache": {"voxel_m": 0.25, "misses_to_remove": 1, "include_latest": True},
@@ -103,15 +101,15 @@ def flow(name: str, **changes: Any) -> dict[str, Any]:
     return {"name": f"{_OBJECTIVES}.{name}", "settings": settings | changes}
 
 
-def _world(steps: int, batch: int, learning_rate: float, decay_share: float, recorded: float = 0.01) -> Stage:
+def _world(steps: int, batch: int, learning_rate: float, decay_share: float, recorded: float = 0.0) -> Stage:
     return {
         "steps": steps,
         "batch": batch,
+        "accumulate": 0,
         "optimizer": muon(learning_rate, decay_share) | {"warmup_steps": 50, "weight_decay": 0.05},
         "streets": _STREETS | {"share": 1 - recorded},
-        "sensor_turns": (0, 0, 1),
-        "reuse": {"pool_batches": 90, "passes": 4},
-        "dit_dtype": "bfloat16",
+        "sensor_turns": (0, 1, 1),  # a coarse scan shows as much of a street for a quarter of the work
+        "reuse": {"pool_batches": 120, "passes": 3},
     }
 
 
@@ -120,34 +118,33 @@ def _world_stages() -> dict[str, Stage]:
     known = 1, 1, 2, 3, 4, 5, 6, 7
     return {
         # Single scans come first: for the same work they show far more streets than clips do.
-        "stills": _world(15_000, 64, 2e-3, 0.0)
+        "stills": _world(9000, 12, 2e-3, 0.0)
         | {
             "objective": flow("flow:Flow", sampler=alone),
             "examples": clips(1, known_share=0.0, geometry_shares=(0.35, 0.5, 0.15), lead_share=1.0),
-            "sensor_turns": _ALL_SENSORS,
-            "reuse": {"pool_batches": 120, "passes": 6},
+            "streets": _STREETS | {"share": 0.98, "weather_share": 0.0},
+            "reuse": {"pool_batches": 240, "passes": 5},
         },
         # Each is then made from the model's own earlier ones, as if they were a long run's.
-        "chains": _world(3000, 16, 1.5e-3, 0.0, recorded=0.0)
+        "chains": _world(2000, 2, 1.5e-3, 0.0)
         | {
+            "model": {"dit": {"text_width": 384}, "text": {"motion_prompts": True}},
             "objective": flow("resampling:Resampling", sampler=alone, cache_scans=5),
             "examples": clips(
                 8, spacing=5, known_frames=(1, 1, 2, 3, 4), known_share=0.4, geometry_shares=(0.1, 0.9, 0.0), **LIVE
             ),
         },
-        "teacher": _world(2000, 16, 1e-3, 0.0, recorded=0.0)
+        "teacher": _world(1000, 2, 1e-3, 0.0)
         | {
             "objective": flow("flow:Flow", sampler={"steps": 8, "visibility": "bidirectional", "frames": 5}),
             "examples": clips(5),
-            "sensor_turns": (0,),
         },
-        "causal": _world(2000, 8, 1e-3, 0.0, recorded=0.0)
+        "causal": _world(600, 2, 1e-3, 0.0)
         | {
             "objective": flow("teacher_forcing:TeacherForcing", sampler=CAUSAL, history="block"),
             "examples": clips(9, known_frames=known, lead_share=0.5),
-            "sensor_turns": (0,),
         },
-        "student": _world(4000, 8, 1e-3, 0.9)
+        "student": _world(1500, 2, 1e-3, 0.9, recorded=0.02)
         | {
             "objective": flow("resampling:Resampling", sampler=CAUSAL, cache_scans=6),
             "examples": clips(21, known_frames=(*known, 9, 10), geometry_shares=(0.03, 0.8, 0.17), **LIVE),
@@ -174,21 +171,22 @@ def get_config() -> ConfigDict:
         },
         "sensor_turns": (0, 1),
         "streets": _STREETS | {"share": 0.95},
-        "reuse": {"pool_batches": 200, "passes": 6},
-        "steps": 12_000,
-        "batch": 32,
+        "reuse": {"pool_batches": 600, "passes": 6},
+        "steps": 16_000,
+        "batch": 4,
+        "accumulate": 0,
         "optimizer": muon(4e-3, 0.8),
     }
     layout = {
+        "model": {"layout": {}},
         "objective": {"name": f"{_OBJECTIVES}.layout:layout_flow"},
         "examples": {"name": "lidarverse_jax.training.graph_examples:Situations"},
         "steps": 5000,
-        "batch": 256,
+        "batch": 64,
         "optimizer": muon(3e-3, 0.7),
     }
     layout |= {"sensor_turns": (1,), "streets": {"share": 1.0}}
     planner = small_planner(1, 64, 6000, 128) | {"reuse": {"pool_batches": 100, "passes": 5}, "half_package": True}
-    stages = {"tokenizer": tokenizer, "layout": layout, **_world_stages(), "planner": planner}
-    return ConfigDict(
-        {"model": MODEL, "stages": stages, "order": tuple(stages), "log_every": 100, "validate_every": 5000}
-    )
+    stages = {"tokenizer": tokenizer, **_world_stages(), "layout": layout, "planner": planner}
+    settings = {"log_every": 100, "checkpoint_every": 500, "validation_batches": 2, "cpu_devices": 2}
+    return ConfigDict({"model": MODEL, "stages": stages, "order": tuple(stages)} | settings)
