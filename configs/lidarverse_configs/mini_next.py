@@ -118,7 +118,7 @@ def _world_stages() -> dict[str, Stage]:
     known = 1, 1, 2, 3, 4, 5, 6, 7
     return {
         # Single scans come first: for the same work they show far more streets than clips do.
-        "stills": _world(9000, 12, 2e-3, 0.0)
+        "stills": _world(8000, 12, 2e-3, 0.0)
         | {
             "objective": flow("flow:Flow", sampler=alone),
             "examples": clips(1, known_share=0.0, geometry_shares=(0.35, 0.5, 0.15), lead_share=1.0),
