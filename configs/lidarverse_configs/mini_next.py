@@ -10,7 +10,7 @@ from lidarverse_configs._stages import Stage, muon, small_planner
 
 _EXAMPLES, _OBJECTIVES = "lidarverse_jax.training.examples", "lidarverse_jax.objectives"
 _STREETS = {"natural_share": 0.9, "weather_share": 0.2, "swerve_share": 0.3, "trip_share": 0.15, "amid_share": 0.15}
-_ALL_SENSORS = 0, 1, 0, 0, 1, 0, 0, 1, 0, 2
+_ALL_SENSORS = 0, 1, 0, 1, 1, 0, 1, 2, 1, 0, 1, 0, 1, 1, 0, 1
 
 
 def _finer(sensor: str) -> dict[str, Any]:
@@ -116,6 +116,7 @@ def _world(steps: int, batch: int, learning_rate: float, decay_share: float, rec
 def _world_stages() -> dict[str, Stage]:
     alone = {"steps": 4, "visibility": "bidirectional", "frames": 2}
     known = 1, 1, 2, 3, 4, 5, 6, 7
+    evidence = {"known_frames": (1, 2, 4, 5, 6, 8, 8, 9, 10, 12), "known_share": 0.6}
     return {
         # Single scans come first: for the same work they show far more streets than clips do.
         "stills": _world(8000, 12, 2e-3, 0.0)
@@ -144,10 +145,11 @@ def _world_stages() -> dict[str, Stage]:
             "objective": flow("teacher_forcing:TeacherForcing", sampler=CAUSAL, history="block"),
             "examples": clips(9, known_frames=known, lead_share=0.5),
         },
-        "student": _world(1500, 2, 1e-3, 0.9, recorded=0.02)
+        "student": _world(1300, 2, 1e-3, 0.9, recorded=0.02)
         | {
-            "objective": flow("resampling:Resampling", sampler=CAUSAL, cache_scans=6),
-            "examples": clips(21, known_frames=(*known, 9, 10), geometry_shares=(0.03, 0.8, 0.17), **LIVE),
+            "model": {"conventions": {"sink_distance": 8}},  # as far as these clips reach
+            "objective": flow("resampling:Resampling", sampler=CAUSAL, cache_scans=8, pure_noise_share=0.4),
+            "examples": clips(16, spacing=5, consecutive=9, geometry_shares=(0.03, 0.85, 0.12), **LIVE | evidence),
             "sensor_turns": _ALL_SENSORS,
         },
     }

@@ -6,6 +6,7 @@ cache holds the right street with the model's own kind of errors. It costs no mo
 """
 
 import dataclasses
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -34,6 +35,7 @@ class Live(NamedTuple):
     given_m: Clips  # geometry besides the rolling cache's
     use_geometry: Bool[Array, " b"]
     rolling: Bool[Array, " b"]
+    singles: Bool[Array, "b s"] | None = None  # true, for each of the first scans that stands alone
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,6 +43,7 @@ class Resampling(Flow):
     """An example is `LatentClips` that are `live`.
 
     With a causal sampler, blocks read the K/V of the estimates before them. With another, each frame stands alone.
+    Single scans may lead up to the blocks: for little work, they leave the cache as a long run would.
     """
 
     sampler: Sampler = Sampler(steps=4, frames=5)
@@ -51,13 +54,12 @@ class Resampling(Flow):
         """Also returns the gradient. It is taken block by block, so that no block's activations outlive it."""
         if clips.live is None:
             raise InputError("The examples bring their own geometry; expected it left to the objective. Set `live`.")
-        live, frames, causal = jax.tree.map(lambda x: jnp.asarray(x)[0], clips.live), clips.clean.shape[1], self._causal
-        index, valid = blocks_of(frames) if causal else (np.arange(frames)[:, None], np.ones((frames, 1), bool))
+        live, frames = jax.tree.map(lambda x: jnp.asarray(x)[0], clips.live), clips.clean.shape[1]
         memory, dit, networks = with_static_memory(config).memory, dit_of(config), jax.lax.stop_gradient(networks)
-        if not causal:  # one scan stands for a block of them
-            memory = dataclasses.replace(memory, cache=dataclasses.replace(memory.cache, min_observations=1))
+        # A single scan stands for a block of them.
+        trusting = dataclasses.replace(memory, cache=dataclasses.replace(memory.cache, min_observations=1))
 
-        def advance(carry: tuple[World, History, Any], inputs: tuple[Any, ...]) -> tuple[Any, Any]:
+        def advance(causal: bool, carry: tuple[World, Any, Any], inputs: tuple[Any, ...]) -> tuple[Any, Any]:
             (world, history, summed), (own, real, key) = carry, inputs
             scans, told = jax.tree.map(lambda x: x[own], live.scans), clips.conditions.frames(own)
             geometry_m = nearer(memory.render(world, scans.sweeps, scans.boxes), live.given_m[own])
@@ -81,21 +83,37 @@ class Resampling(Flow):
             scans = scans._replace(range_m=jnp.where(scans.valid[:, None, None], scans.range_m, made_m), valid=kept)
             later = history.commit(dit, networks["dit"], tried.estimate, told, real, "block") if causal else history
             logs = jax.tree.map(lambda x: share * x, tried.logs | {"loss": tried.loss})
-            return (memory.remember(world, scans), later, optax.tree.add(summed, gradient)), (logs, made_m)
+            world = (memory if causal else trusting).remember(world, scans)
+            return (world, later, optax.tree.add(summed, gradient)), (logs, made_m)
 
-        world = memory.empty((self.cache_scans or frames) * live.given_m[0].size, 1, index.shape[1])
-        if causal:  # as in a simulator, all that is observed is there from the start
-            everything = live.scans._replace(valid=jnp.ones(frames, bool))
-            world = memory.observe(world, everything, live.scans.valid.sum() * live.rolling)
-        history = History.empty(dit, self.sampler.frames, config.latent_shape)
-        start, keys = (world, history, optax.tree.zeros_like(networks["dit"])), jax.random.split(key, len(index))
-        (world, _, gradient), (logs, made_m) = jax.lax.scan(advance, start, (index, valid, keys))
+        singles, keys, parts = self._singles(clips), jax.random.split(key, frames), []
+        empty = partial(memory.empty, (self.cache_scans or frames) * live.given_m[0].size, 1)
+        world, gradient = empty(block_frames=1), optax.tree.zeros_like(networks["dit"])
+        if singles:
+            inputs = np.arange(singles)[:, None], np.ones((singles, 1), bool), keys[:singles]
+            (world, _, gradient), (logs, made_m) = jax.lax.scan(
+                partial(advance, False), (world, None, gradient), inputs
+            )
+            parts.append((logs, made_m[:, 0]))
+        if singles < frames:
+            (index, valid), scans = blocks_of(frames - singles), jax.tree.map(lambda x: x[singles:], live.scans)
+            world = world._replace(voxels=world.voxels._replace(candidates=empty().voxels.candidates))  # none so far
+            # As in a simulator, all that is observed is there from the start.
+            world = memory.observe(
+                world, scans._replace(valid=jnp.ones_like(scans.valid)), scans.valid.sum() * live.rolling
+            )
+            start = world, History.empty(dit, self.sampler.frames, config.latent_shape), gradient
+            inputs = singles + index, valid, keys[-len(index) :]
+            (world, _, gradient), (logs, made_m) = jax.lax.scan(partial(advance, True), start, inputs)
+            parts.append((logs, made_m[valid]))
+        logs, made_m = jax.tree.map(lambda *x: jnp.concatenate(x), *parts)
         lost = {"lost_voxels": world.voxels.overflow.astype(jnp.float32)}
-        return jax.tree.map(jnp.sum, logs) | lost, made_m[valid], gradient
+        return jax.tree.map(jnp.sum, logs) | lost, made_m, gradient
 
-    @property
-    def _causal(self) -> bool:
-        return self.sampler.visibility == "causal"
+    def _singles(self, clips: LatentClips) -> int:
+        if self.sampler.visibility != "causal":
+            return clips.clean.shape[1]
+        return 0 if clips.live is None or clips.live.singles is None else clips.live.singles.shape[1]
 
     def loss(self, config: ModelConfig, networks: Networks, clips: LatentClips, key: Array) -> tuple[Array, Logs]:
         logs, _, gradient = self._run(config, networks, clips, key)
@@ -109,8 +127,9 @@ class Resampling(Flow):
         return Sample(made_m, clips.range_m[0] * ~clips.conditions.known[0, :, None, None], logs)
 
     def flops(self, config: ModelConfig, clips: LatentClips) -> float:
-        frames, seen = clips.clean.shape[1], self.sampler.frames + 4 if self._causal else 1
-        return (3 + self._causal) * dit_flops(config, frames, frames * seen) + 3 * tokenizer_flops(config, frames)
+        frames, singles = clips.clean.shape[1], self._singles(clips)
+        blocks = dit_flops(config, frames - singles, (frames - singles) * (self.sampler.frames + 4))
+        return 3 * dit_flops(config, singles, singles) + 4 * blocks + 3 * tokenizer_flops(config, frames)
 
     def __call__(self, config: ModelConfig, optimizer: Optimizer) -> Objective:
         if any(config.tokenizer.temporal_depths) or config.conventions.sample_latents or not self.pixel_weight:

@@ -41,9 +41,8 @@ def example_maker(
 
         def one(tokenizer: Any, clip: Any, key: jax.Array) -> Any:
             key, street_key = jax.random.split(key)
-            clip = clip or street_clip(
-                config, examples.frames, street_key, mix, lead_frames(examples), getattr(examples, "spacing", 0)
-            )
+            apart = (getattr(examples, name, 0) for name in ("spacing", "consecutive"))
+            clip = clip or street_clip(config, examples.frames, street_key, mix, lead_frames(examples), *apart)
             return examples(config, tokenizer, clip, key, batch_key)
 
         each = sharding.map_examples(mesh, one, None if on_cpu else turns)

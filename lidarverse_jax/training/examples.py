@@ -165,6 +165,7 @@ class ConditionedClips(Episodes):
     live: bool = False  # leave the rolling geometry to the objective; see `Resampling`
     # If set, they are single scans up to so many frames apart. All are to be made, and known ones then enter the cache.
     spacing: int = 0
+    consecutive: int = 0  # with a spacing, so many of the last frames are an ordinary clip instead
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -173,12 +174,19 @@ class ConditionedClips(Episodes):
                 f"Got spacing {self.spacing}, live {self.live} and lead_share {self.lead_share}; "
                 "expected a spacing only for live examples, and a lead only for others."
             )
+        if not 0 <= self.consecutive < (self.frames if self.spacing else 1):
+            raise InputError(f"consecutive is {self.consecutive}; expected 0 or, with a spacing, below {self.frames}.")
+
+    @property
+    def singles(self) -> int:
+        return self.frames - self.consecutive if self.spacing else 0
 
     def __call__(self, config: ModelConfig, tokenizer: Variables, clip: Clip, key: Array, batch_key: Array) -> tuple:
         key, noise_key = jax.random.split(key)
         e = self.episode(config, clip, key, batch_key)
         range_m, geometry_m, roll = e.scans.range_m, e.frozen_m, with_static_memory(config).memory.rolling_geometry
-        range_m = clip.scans.range_m if self.spacing else range_m
+        alone = jnp.arange(self.frames) < self.singles
+        range_m = jnp.where(alone[:, None, None], clip.scans.range_m, range_m)
         if self.geometry_shares[1] and (self.frames > 1 or clip.lead) and not self.live:
             made = e.scans._replace(range_m=roughened(range_m, self.rough_share, jax.random.fold_in(key, 7)))
             geometry_m = jax.lax.cond(e.rolling, roll, lambda *_: e.frozen_m, e.world, made)
@@ -199,5 +207,10 @@ class ConditionedClips(Episodes):
         if not self.live:
             return clips
         live = Live(e.scans._replace(valid=e.known), geometry_m, e.use_geometry, e.rolling)
-        told = told._replace(known=e.known & False, ego=None) if self.spacing else told
+        if self.spacing:
+            live, ego = live._replace(singles=alone[: self.singles]), None
+            if self.consecutive and e.ego is not None:
+                own = ego_state(config.sensor, clip.scans.sweeps.world_from_start[self.singles :]) * e.ego[-1, 0]
+                ego = jnp.pad(own, ((self.singles, 0), (0, 0)))  # the first feature was 0 if it was dropped
+            told = told._replace(known=e.known & ~alone, ego=ego)
         return clips._replace(conditions=told._replace(geometry=None), live=live)  # type: ignore[arg-type]

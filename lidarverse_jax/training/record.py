@@ -11,7 +11,6 @@ from lidarverse_data.errors import InputError, reading, require_version
 from lidarverse_data.folders import PARTIAL, write_whole
 from lidarverse_jax.training import hosts
 from lidarverse_jax.training.checkpoints import Checkpoints
-from lidarverse_jax.training.plans import Plan
 from lidarverse_jax.training.recipes import Recipe
 from lidarverse_jax.weights import settings
 
@@ -28,6 +27,15 @@ def _binding(record: dict[str, Any], started: list[str]) -> dict[str, Any]:
     stages = {name: recipe["stages"].get(name, {}) for name in started}
     flat = flatten_dict(kept | {"stages": stages} | record["fingerprints"], sep=".")
     return {key: x for key, x in flat.items() if key != f"stages.{started[-1]}.steps" and not _HARMLESS.fullmatch(key)}
+
+
+def _spelled_out(recipe: Recipe, names: list[str]) -> dict[str, Any]:
+    """With today's defaults, so that neither naming one nor a release that adds one is a change."""
+    values = settings.to_json(recipe)
+    for name in names:
+        examples = recipe.stages[name].examples.build(f"recipe.stages.{name}.examples", recipe.folder)
+        values["stages"][name]["examples"]["settings"] = settings.to_json(examples)
+    return values
 
 
 def has_started(root: epath.Path, stage: str) -> bool:
@@ -50,18 +58,20 @@ def require_own(root: epath.Path) -> None:
         )
 
 
-def claim(root: epath.Path, recipe: Recipe, plans: list[Plan], fingerprints: dict[str, Any], *, retune: bool) -> None:
+def claim(root: epath.Path, recipe: Recipe, fingerprints: dict[str, Any], *, retune: bool) -> None:
     """Start a run in an empty folder, or check that the run there is this one. Inputs count by content, not by path."""
     require_own(root)
-    path, values = root / "recipe.json", settings.to_json(recipe)
+    path, values = root / "recipe.json", _spelled_out(recipe, list(recipe.order))
     record = {"format_version": FORMAT_VERSION, "recipe": values, "fingerprints": fingerprints}
-    for plan in plans:  # with their defaults, so that spelling one out is no change
-        values["stages"][plan.name]["examples"]["settings"] = settings.to_json(plan.examples)
     if path.exists():
         with reading(path, "the recipe of the run to resume"):
             earlier = json.loads(path.read_text())
             require_version(root, earlier["format_version"], FORMAT_VERSION)
             started = [name for name in earlier["recipe"]["order"] if has_started(root, name)]
+            stored = settings.from_json(Recipe, earlier["recipe"] | {"folder": recipe.folder}, "recipe")
+            named = {name: stage.examples.name for name, stage in recipe.stages.items()}
+            same = [name for name in started if stored.stages[name].examples.name == named.get(name)]
+            earlier["recipe"] = _spelled_out(stored, same)  # the file's own names are never imported
             old, new = (_binding(earlier, started), _binding(record, started)) if started else ({}, {})
         for key in sorted(old.keys() | new.keys()):
             if old.get(key) != new.get(key) and not (retune and _TUNABLE.fullmatch(key)):

@@ -182,7 +182,7 @@ def train(
     fingerprints = {"data": mixed or None, "start": recipe.start and open_model(recipe.start).fingerprint}
     fingerprints |= {"captions": str(zlib.crc32(json.dumps(captions, sort_keys=True).encode()))} if captions else {}
     with sole_writer(root) if hosts.is_first() else contextlib.nullcontext():
-        record.claim(root, recipe, plans, fingerprints | {"cosmos": bool(recipe.cosmos)}, retune=retune)
+        record.claim(root, recipe, fingerprints | {"cosmos": bool(recipe.cosmos)}, retune=retune)
         newest = max((number for number, plan in enumerate(plans) if record.has_started(root, plan.name)), default=0)
         hosts.wait_for_all("stages listed")
         for number, plan in list(enumerate(plans))[newest:]:

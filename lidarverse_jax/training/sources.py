@@ -66,10 +66,13 @@ def _led(clip: Clip, lead: int) -> Clip:
     return clip._replace(scans=scans, lead=before) if lead else clip
 
 
-def frame_numbers(frames: int, lead: int, amid_share: float, key: Array, spacing: int = 0) -> Array:
+def frame_numbers(
+    frames: int, lead: int, amid_share: float, key: Array, spacing: int = 0, consecutive: int = 0
+) -> Array:
     """A street's lead is spread over up to 2 s, and ends as many frames before the clip as a block is long, at most."""
     if spacing:
-        numbers = jnp.cumsum(jax.random.randint(key, (frames,), 1, spacing + 1))
+        gaps = jax.random.randint(key, (frames,), 1, spacing + 1)
+        numbers = jnp.cumsum(jnp.where(jnp.arange(frames) > frames - consecutive, 1, gaps))
         return numbers - numbers[frames // 2]
     newest, spread, amid, ahead = jax.random.uniform(key, (4,))
     gaps = (1 + 4 * spread) * jnp.arange(lead)[::-1]
@@ -78,7 +81,13 @@ def frame_numbers(frames: int, lead: int, amid_share: float, key: Array, spacing
 
 
 def street_clip(
-    config: ModelConfig, frames: int, key: Array, mix: Streets = Streets(), lead: int = 0, spacing: int = 0
+    config: ModelConfig,
+    frames: int,
+    key: Array,
+    mix: Streets = Streets(),
+    lead: int = 0,
+    spacing: int = 0,
+    consecutive: int = 0,
 ) -> Clip:
     street = road.new_street(key)
     murky, foggy, strength, swerves, sharpness, natural, driven = road.draws(street, 10, jnp.int32(0), 7)
@@ -90,7 +99,7 @@ def street_clip(
         swerve_at_s=jnp.float32(frames / 2 / config.sensor.rate_hz),
     )
     numbers, rate_hz = (
-        frame_numbers(frames, lead, mix.amid_share, jax.random.fold_in(key, 3), spacing),
+        frame_numbers(frames, lead, mix.amid_share, jax.random.fold_in(key, 3), spacing, consecutive),
         config.sensor.rate_hz,
     )
     sweeps = None
@@ -102,7 +111,7 @@ def street_clip(
     clip = _led(Clip(made.scans, made.map), lead)
     if not config.text:
         return clip
-    poses = clip.scans.sweeps.world_from_start[: 1 if spacing else None]
+    poses = clip.scans.sweeps.world_from_start[-max(consecutive, 1) if spacing else 0 :]
     text = street_text(config, street, poses, jax.random.fold_in(key, 2))
     return clip._replace(text=text, murky=murky < mix.weather_share)
 

@@ -1,6 +1,7 @@
 """Real processes that are killed, stopped and starved of disk, and checkpoints that are damaged."""
 
 import contextlib
+import json
 import os
 import shutil
 import signal
@@ -222,6 +223,18 @@ def test_a_bad_batch_is_skipped_and_named_and_a_run_of_them_stops(tmp_path, capf
 def test_a_changed_recipe_is_refused(copy, setting, message):
     with pytest.raises(lv.InputError, match=message):
         train(copy, *QUICK, setting)
+
+
+def test_a_run_from_before_a_setting_was_added_goes_on_with_its_default(copy):
+    path = copy / "recipe.json"
+    earlier = json.loads(path.read_text())
+    stage = earlier["recipe"]["stages"]["one"]
+    del stage["half_package"], stage["examples"]["settings"]["frames"], earlier["recipe"]["model"]["dit"]["directions"]
+    path.write_text(json.dumps(earlier))
+    with pytest.raises(lv.InputError, match="directions=False, not True"):
+        train(copy, *QUICK, "model.dit.directions=true")
+    train(copy, *QUICK, "steps=9")
+    assert losses(copy)[-1][0] == 9
 
 
 def test_a_folder_in_which_checkpoints_would_be_lost_is_refused(tmp_path):

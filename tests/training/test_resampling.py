@@ -10,8 +10,10 @@ from toy import CONFIG, random_networks, room
 
 import lidarverse_jax as lv
 from lidarverse_jax.models.config import Sampler
+from lidarverse_jax.models.ego import ego_state
 from lidarverse_jax.objectives.resampling import Resampling
 from lidarverse_jax.training.examples import ConditionedClips
+from lidarverse_jax.training.sources import frame_numbers
 from lidarverse_jax.training.step import as_batch
 
 STILL = dataclasses.replace(CONFIG, tokenizer=dataclasses.replace(CONFIG.tokenizer, temporal_depths=(0, 0, 0)))
@@ -64,3 +66,30 @@ def test_a_causal_models_loss_falls():
 def test_a_tokenizer_that_sees_earlier_scans_is_refused():
     with pytest.raises(lv.InputError, match="each scan alone"):
         Resampling()(CONFIG, optax.sgd(1))
+
+
+def test_single_scans_lead_up_to_a_clip_through_the_cache_alone():
+    examples = ConditionedClips(
+        7, (3,), 1.0, geometry_shares=(0, 1.0, 0), pixels=True, live=True, spacing=7, consecutive=5, ego_dropout=0
+    )
+    config = dataclasses.replace(STILL, dit=dataclasses.replace(STILL.dit, ego_state=True))
+    numbers = frame_numbers(7, 0, 0.0, KEY, examples.spacing, examples.consecutive)
+    assert np.diff(numbers)[2:].tolist() == [1] * 4
+    assert np.diff(numbers).max() > 1
+    networks, clip = random_networks(config), room(7)
+    clip.scans.sweeps.world_from_start[:, 0, 3] = 0.3 * numbers
+    clips = jax.jit(lambda clip: as_batch(examples(config, networks["tokenizer"], clip, KEY, KEY)))(clip)
+    assert clips.conditions.known[0].tolist() == [False, False, True, False, False, False, False]
+    steady = ego_state(config.sensor, room(5).scans.sweeps.world_from_start)
+    np.testing.assert_allclose(clips.conditions.ego[0], np.pad(steady, ((2, 0), (0, 0))), atol=1e-4)
+
+    made = jax.jit(lambda clips: Resampling().validate(config, networks, clips, KEY).made_m)
+    unseen = clips.live._replace(scans=clips.live.scans._replace(valid=np.zeros((1, 7), bool)))
+    first = clips.conditions._replace(layout=clips.conditions.layout + (np.arange(7) == 0)[:, None, None, None])
+
+    def changed(live):
+        base = clips._replace(live=live)
+        return (np.abs(made(base._replace(conditions=first)) - made(base)) > 0.01).any(axis=(1, 2)).tolist()
+
+    assert changed(unseen) == [True, True, False, True, True, True, True]
+    assert changed(unseen._replace(rolling=np.array([False]))) == [True] + [False] * 6
