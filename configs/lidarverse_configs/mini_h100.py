@@ -20,4 +20,5 @@ def get_config() -> ConfigDict:
     config = mini.get_config().to_dict()
     for name, (steps, batch) in _STEPS_AND_BATCHES.items():
         config["stages"][name] |= {"steps": steps, "batch": batch, "accumulate": 1, "dit_dtype": "bfloat16"}
+    config["stages"]["planner"] |= {"stored_examples": 0, "reuse": {"pool_batches": 100, "passes": 5}}
     return ConfigDict(config | {"checkpoint_every": 5000, "validate_every": 5000})

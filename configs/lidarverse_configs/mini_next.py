@@ -145,6 +145,7 @@ def _world_stages() -> dict[str, Stage]:
             "objective": flow("teacher_forcing:TeacherForcing", sampler=CAUSAL, history="block"),
             "examples": clips(9, known_frames=known, lead_share=0.5),
         },
+        # The last two stages saw true geometry alone, and forgot how far to trust the model's own.
         "student": _world(1300, 2, 1e-3, 0.9, recorded=0.02)
         | {
             "model": {"conventions": {"sink_distance": 8}},  # as far as these clips reach
@@ -188,7 +189,7 @@ def get_config() -> ConfigDict:
         "optimizer": muon(3e-3, 0.7),
     }
     layout |= {"sensor_turns": (1,), "streets": {"share": 1.0}}
-    planner = small_planner(1, 64, 6000, 128) | {"reuse": {"pool_batches": 100, "passes": 5}, "half_package": True}
+    planner = small_planner(1, 64, 4400, 64) | {"stored_examples": 40_000, "half_package": True}
     stages = {"tokenizer": tokenizer, **_world_stages(), "layout": layout, "planner": planner}
     settings = {"log_every": 100, "checkpoint_every": 500, "validation_batches": 2, "cpu_devices": 2}
     return ConfigDict({"model": MODEL, "stages": stages, "order": tuple(stages)} | settings)
