@@ -145,7 +145,7 @@ def _world_stages() -> dict[str, Stage]:
             "objective": flow("teacher_forcing:TeacherForcing", sampler=CAUSAL, history="block"),
             "examples": clips(9, known_frames=known, lead_share=0.5),
         },
-        # The last two stages saw true geometry alone, and forgot how far to trust the model's own.
+        # The two stages above see true geometry alone, so this one teaches again how far to trust the model's own.
         "student": _world(1300, 2, 1e-3, 0.9, recorded=0.02)
         | {
             "model": {"conventions": {"sink_distance": 8}},  # as far as these clips reach
