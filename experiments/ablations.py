@@ -29,7 +29,7 @@ def main() -> None:
     parser.add_argument("drives", nargs="*", type=Path)
     parser.add_argument("--model", default="mini")
     parser.add_argument("--frames", type=int, default=10, help="observed, and then forecast")
-    parser.add_argument("--streets", type=int, default=16)
+    parser.add_argument("--streets", type=int, default=8)
     given = parser.parse_args()
     lv.use_compilation_cache()
     model, protocol = lv.load(given.model), Protocol("forecasting", given.frames, given.frames, fuse=False)

@@ -19,7 +19,7 @@ STREET, TRIP = 7, 503
 def main() -> None:
     lv.use_compilation_cache()
     model = lv.load("mini")
-    made = lv.generate(model, lv.procedural_drive(STREET, 29, "mini64"), frames=29)
+    made = lv.generate(model, lv.procedural_drive(STREET, 29, model.config.sensor), frames=29)
     lv.view(made, IMAGES / "generate.gif", overwrite=True)
     episode = Episode(ProceduralScene(TRIP, planner_grid(model).sensor))
     drive_loop(episode, Planner(model), Sensors(lv.Simulator(model, sensor=episode.sensor), [episode], [0]))

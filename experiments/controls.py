@@ -280,7 +280,7 @@ def on_movers(drive: lv.Drive, range_m: np.ndarray, boxes: Iterable[lv.Boxes]) -
 
 def forecast_figures(model: lv.Model, seed: int, frames: int) -> dict[str, float]:
     """A ghost is a return where a moving object last was, on a ray that now goes past."""
-    drive = street(seed, 5 + frames)
+    drive = street(seed, 5 + frames, "mini32")
     made = lv.forecast(model, drive, observed=5, frames=drive.frames[5:], seed=seed, fuse=False)
     made_m, true_m = range_images(made), range_images(drive[5:])
     movers, close = on_movers(drive[5:], true_m, drive.boxes[5:]), np.abs(made_m - true_m) <= 1
@@ -300,7 +300,7 @@ def generation_figures(model: lv.Model, seed: int, frames: int) -> dict[str, flo
 
 
 def switches(model: lv.Model, seeds: range) -> Rows:
-    """A forecast of 2 s after five scans, and a generation of 4 s."""
+    """A forecast of 2 s after five scans, and a generation of 4 s, on the coarsest grid."""
     plain = model.with_options(context_noise=0.0, reinjection=0.0)
 
     def with_actors(on: bool) -> lv.Model:

@@ -3,6 +3,7 @@
 python experiments/long_drive.py > experiments/results/long_drive.json
 """
 
+import functools
 import json
 import resource
 import time
@@ -40,10 +41,11 @@ def run(simulator: lv.Simulator, street: lv.Drive, poses: np.ndarray) -> dict:
 
 def main() -> None:
     model, street = lv.load("mini"), workloads.street("mini32", FRAMES + 1)
+    simulator = functools.partial(lv.Simulator, model, sensor=street.sensor)
     rows = {
-        "driving": run(lv.Simulator(model), street, street.poses),
-        "driving, in a cache that fills": run(lv.Simulator(model, cache_voxels=2**18), street, street.poses),
-        "standing": run(lv.Simulator(model), street, np.repeat(street.poses[:1], len(street), axis=0)),
+        "driving": run(simulator(), street, street.poses),
+        "driving, in a cache that fills": run(simulator(cache_voxels=2**18), street, street.poses),
+        "standing": run(simulator(), street, np.repeat(street.poses[:1], len(street), axis=0)),
     }
     print(json.dumps({"device": measure.device_name(), "rows": rows}, indent=1))
 

@@ -18,7 +18,7 @@ from lidarverse_jax.bench import measure, workloads
 from lidarverse_jax.evaluation.scores import range_error, range_images
 from lidarverse_jax.models import codec
 
-STREETS = range(10_000, 10_032)
+STREETS = range(10_000, 10_008)
 
 
 def with_types(model: lv.Model, tokenizer: str = "float32", dit: str = "float32") -> lv.Model:

@@ -1,4 +1,5 @@
 import contextlib
+import dataclasses
 import os
 import sys
 from pathlib import Path
@@ -63,10 +64,16 @@ def released():
 
 
 @pytest.fixture(scope="session")
-def mini():
+def shipped():
     import lidarverse_jax as lv
 
     return lv.load("mini")
+
+
+@pytest.fixture(scope="session")
+def mini(shipped):
+    """On its coarsest grid alone, which is the quickest."""
+    return dataclasses.replace(shipped, config=shipped.config.grids[1])
 
 
 @pytest.fixture(scope="session")
@@ -81,7 +88,7 @@ def text_encoder(mini):
 def street():
     import lidarverse_jax as lv
 
-    return lv.procedural_drive(3, 20, natural=False)
+    return lv.procedural_drive(3, 20, "mini32", natural=False)
 
 
 @pytest.fixture

@@ -2,7 +2,7 @@
 
 from ml_collections import ConfigDict
 
-from lidarverse_configs import mini_next as mini
+from lidarverse_configs import mini
 from lidarverse_configs._stages import muon
 
 

@@ -31,5 +31,5 @@ def get_config() -> ConfigDict:
         "batch": 192,
         "optimizer": optimizer | {"ema": "constant", "ema_decay": 0.999},
     }
-    stages = {"long": world(121, 0), "sharp": world(25, 1), "planner": planner}
+    stages = {"long": world(121, 1), "sharp": world(25, 0), "planner": planner}
     return ConfigDict({"start": "mini", "model": {}, "stages": stages, "order": tuple(stages), "log_every": 10})

@@ -1,8 +1,8 @@
-"""The stages of `mini_next` for one H100: larger batches, more steps, and products in bfloat16."""
+"""The stages of `mini` for one H100: larger batches, more steps, and products in bfloat16."""
 
 from ml_collections import ConfigDict
 
-from lidarverse_configs import mini_next as mini
+from lidarverse_configs import mini
 
 _STEPS_AND_BATCHES = {
     "tokenizer": (12_000, 32),

@@ -111,7 +111,7 @@ def evaluate(
         subjects = runs.recorded([found for path in paths for found in find_drives(path, drive, topic)])
         if not subjects:
             length = rules.fitted(10**6, has_maps=True).length + max(choice.starts, default=0)
-            subjects = runs.streets(streets or 4, length, grid or (loaded.config.sensor if loaded.config else "mini32"))
+            subjects = runs.streets(streets or 4, length, grid or (loaded.config.sensor if loaded.config else "mini64"))
         with output.progress() as bars:
             task = bars.add_task("windows")
             report = runs.evaluate(

@@ -142,7 +142,7 @@ def _model_scans(model: Model, route: Drive, evidence: _Evidence, sensor: Sensor
 
 def _usual_sensor(model: Model) -> Sensor:
     """Where neither a drive nor the options name one."""
-    return model.config.sensor if model.config else load_sensor("mini32")
+    return model.config.sensor if model.config else load_sensor("mini64")
 
 
 def _measured(evidence: _Evidence) -> _Evidence:

@@ -68,10 +68,10 @@ def seed_key(seed: int) -> jax.Array:
 def procedural_drive(
     seed: int = 0,
     frames: Selection = 20,
-    sensor: Sensor | str = "mini32",
+    sensor: Sensor | str = "mini64",
     weather: str = "clear",
     *,
-    natural: bool = False,
+    natural: bool = True,
 ) -> Drive:
     """A drive along the street of that seed, with exact poses, tracked boxes and a map. Scans are made on demand.
 

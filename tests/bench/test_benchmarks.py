@@ -87,7 +87,7 @@ def test_the_pytorch_peer_is_the_same_network(released, mini):
     pytest.importorskip("torch")
     model = lv.load(released)
     assert check_dit(model.config, model.networks, peer=True) < 0.03
-    assert check_dit(mini.config.grids[1], mini.networks, peer=True) < 0.005
+    assert check_dit(mini.config, mini.networks, peer=True) < 0.005
 
 
 @pytest.mark.parametrize(

@@ -30,21 +30,21 @@ def inputs(config, frames=2):
     return x, Conditions(layout, geometry, np.zeros((1, frames), bool), np.full(1, config.sensor_id), text, ego)
 
 
-def test_controls_that_are_added_to_trained_weights_change_nothing(mini, street):
-    full = mini.config
+def test_controls_that_are_added_to_trained_weights_change_nothing(shipped, street):
+    full = shipped.config
     plain = dataclasses.replace(
         full.grids[0],
         text=None,
         tokenizer=dataclasses.replace(full.tokenizer, intensity=False),
         dit=dataclasses.replace(full.dit, text_width=0, ego_state=False, sensors=1),
     )
-    tensors = package.tensors_of(mini.networks)
+    tensors = package.tensors_of(shipped.networks)
     table = tensors["dit/params/sensor_embedding"].read()[:1]
     tensors = starting.fitting(
         plain, tensors | {"dit/params/sensor_embedding": package.Tensor(table.shape, lambda: table)}, ""
     )
     x, told = inputs(full)
-    image = codec.image_of(full, street.scan(0), full.sensor)[None, None]
+    image = codec.image_of(full, street.scan(0), street.sensor)[None, None]
 
     def outputs(config, told):
         networks = starting.first_networks(
@@ -58,7 +58,7 @@ def test_controls_that_are_added_to_trained_weights_change_nothing(mini, street)
 
 
 def test_a_rollout_reads_text_ego_state_and_sensor_as_training_does(mini):
-    config = mini.config.grids[1]
+    config = mini.config
     (x, told), dit, valid = inputs(config), config.dit, np.ones(2, bool)
     weights = streaming_dit.prepare(dit, mini.networks["dit"], np.float32([0.7, 0.1]), config.sensor_id, text=True)
     call = jax.jit(
@@ -137,9 +137,9 @@ def test_sampler_options_change_the_scans(mini, street):
 @pytest.mark.parametrize(
     ("name", "grid"), [("nuscenes_hdl32e", "mini32"), ("kitti_hdl64e", "mini64"), ("pai_pandar128", "mini128")]
 )
-def test_a_sensor_gets_the_grid_that_is_most_like_it(mini, name, grid):
-    config = lv.Simulator(mini, sensor=name).config
-    assert (config.sensor.name, config.sensor_id) == (grid, ["mini32", "mini64", "mini128"].index(grid))
+def test_a_sensor_gets_the_grid_that_is_most_like_it(shipped, name, grid):
+    config = lv.Simulator(shipped, sensor=name).config
+    assert (config.sensor.name, config.sensor_id) == (grid, ["mini64", "mini32", "mini128"].index(grid))
 
 
 def test_sensors_take_their_turns_from_any_step():
@@ -155,7 +155,7 @@ def test_intensity_is_forecast_ray_by_ray_on_the_drives_own_scale(mini):
         return dataclasses.replace(scan, intensity=255 * scan.intensity)
 
     def images(seed):
-        log = lv.procedural_drive(seed, 20, natural=False).with_scans(in_bytes, intensity_scale=255)
+        log = lv.procedural_drive(seed, 20, "mini32", natural=False).with_scans(in_bytes, intensity_scale=255)
         scans = lv.forecast(mini, log, observed=5, frames="5:9", fuse=False).scan(8), log.scan(8)
         return [np.pad(s.intensity, (0, 1), constant_values=np.nan)[s.winners(log.sensor)[1]] for s in scans]
 

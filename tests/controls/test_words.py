@@ -123,5 +123,5 @@ def test_rain_in_words_takes_returns_as_rain_does(mini, street, text_encoder):
         return (range_images(drive) == 0).mean()
 
     made = {text: dropped(lv.generate(mini, street, frames=5, text=text)) for text in ("clear", "rain")}
-    true = dropped(lv.procedural_drive(3, 5, weather="rain", natural=False)) - dropped(street[:5])
+    true = dropped(lv.procedural_drive(3, 5, "mini32", weather="rain", natural=False)) - dropped(street[:5])
     assert true > 0.1 and made["rain"] - made["clear"] > true / 2

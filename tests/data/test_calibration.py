@@ -145,7 +145,7 @@ def test_rocking_that_the_poses_miss_is_levelled():
 
 
 def test_a_slow_drive_with_few_beams_is_not_taken_to_stand_still():
-    street = lv.procedural_drive(503, 12, natural=False)
+    street = lv.procedural_drive(503, 12, "mini32", natural=False)
     true_m = np.linalg.norm(street.poses[-1, :3, 3] - street.poses[0, :3, 3])
     found = lv.with_estimated_poses(lv.Drive(street.frames, street.scan, sensor=street.sensor))
     assert 1 < true_m < 4 and np.linalg.norm(found.poses[-1, :3, 3]) == pytest.approx(true_m, rel=0.05)

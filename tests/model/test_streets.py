@@ -15,8 +15,8 @@ natural_street = jax.jit(lambda seed: road.natural(road.new_street(jax.random.ke
 
 
 def test_a_frame_depends_only_on_its_seed_and_number(street):
-    assert scan_bytes(lv.procedural_drive(3, [7, 12], natural=False)) == scan_bytes(street.select([7, 12]))
-    assert scan_bytes(lv.procedural_drive(4, [7], natural=False)) != scan_bytes(street.select([7]))
+    assert scan_bytes(lv.procedural_drive(3, [7, 12], "mini32", natural=False)) == scan_bytes(street.select([7, 12]))
+    assert scan_bytes(lv.procedural_drive(4, [7], "mini32", natural=False)) != scan_bytes(street.select([7]))
 
 
 @pytest.mark.parametrize("frame", [0, 3000])
@@ -68,7 +68,7 @@ def test_a_sweep_ends_where_the_next_starts(street):
 
 
 def test_the_map_follows_a_long_curved_drive_and_has_each_line_once():
-    drive = lv.procedural_drive(5, 400)
+    drive = lv.procedural_drive(5, 400, "mini32")
     assert set(drive.map.kinds) == {"lane_line", "road_edge", "crosswalk", "pole"}
     segments_m = drive.map.segments()
     assert len(np.unique(segments_m.round(2), axis=0)) == len(segments_m)

@@ -59,7 +59,7 @@ def test_the_sink_follows_at_its_distance(mini, street):
         model = dataclasses.replace(mini, config=dataclasses.replace(mini.config, conventions=conventions))
         return scan_bytes(lv.generate(model, street, frames=17))
 
-    near, far = run(12), run(mini.config.conventions.sink_distance)
+    near, far = run(12), run(None)
     assert near[:13] == far[:13]
     assert near[13] != far[13]
 
@@ -115,7 +115,7 @@ def test_a_saved_state_goes_on_as_the_original(mini, street, tmp_path, frozen):
     assert list(path.parent.iterdir()) == [path]
 
 
-def test_saving_and_restoring_refuse_what_does_not_fit(mini, released, tmp_path):
+def test_saving_and_restoring_refuse_what_does_not_fit(mini, shipped, released, tmp_path):
     simulator, path, notes = lv.Simulator(mini), tmp_path / "state", tmp_path / "notes.txt"
     simulator.save(simulator.reset(0), path)
     notes.write_text("mine")
@@ -127,7 +127,7 @@ def test_saving_and_restoring_refuse_what_does_not_fit(mini, released, tmp_path)
         with pytest.raises(lv.InputError, match=message):
             lv.Simulator(model).restore(path)
     with pytest.raises(lv.InputError, match="not on the simulator's grid, mini64"):
-        lv.Simulator(mini, sensor="waymo_top").step(simulator.restore(path), lv.Controls(poses_ahead(1)))
+        lv.Simulator(shipped, sensor="waymo_top").step(simulator.restore(path), lv.Controls(poses_ahead(1)))
     whole = path.read_bytes()
     path.write_bytes(whole.replace(b'format_version\\": 1', b'format_version\\": 2'))
     with pytest.raises(lv.InputError, match="format version 2"):
@@ -148,7 +148,7 @@ def test_a_state_in_bfloat16_is_restored_whole(released, tmp_path):
 
 
 def streams_equal_their_runs_alone():
-    simulator, street = lv.Simulator(lv.load("mini")), lv.procedural_drive(3, 20)
+    simulator, street = lv.Simulator(lv.load("mini"), sensor="mini32"), lv.procedural_drive(3, 20, "mini32")
     states = [simulator.reset(0), simulator.reset(1, street[:3]), simulator.reset(2, street[:1]), simulator.reset(3)]
     streams, lengths = lv.Streams(simulator, states), [(5, 2, 0, 1), (4, 0, 6, 3)]
     streams.warm_up()

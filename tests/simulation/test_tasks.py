@@ -35,7 +35,7 @@ def only(drive, frames):
 
 
 def test_mini_forecasts_better_than_repeating(mini):
-    streets = [lv.procedural_drive(seed, 9) for seed in TEST_STREETS]
+    streets = [lv.procedural_drive(seed, 9, "mini32") for seed in TEST_STREETS]
     true_m = np.array([range_images(street) for street in streets])
     made = (lv.forecast(mini, own, observed=5, frames="5:9", seed=seed, fuse=False) for seed, own in enumerate(streets))
     ours = range_error(np.array(list(map(range_images, made))), true_m[:, 5:])
@@ -44,7 +44,7 @@ def test_mini_forecasts_better_than_repeating(mini):
 
 
 def test_mini_puts_cars_where_the_map_says(mini):
-    assert cars_placed(mini, (lv.procedural_drive(seed, 9) for seed in TEST_STREETS))["within_1_m"] >= 0.8
+    assert cars_placed(mini, (lv.procedural_drive(seed, 9, "mini32") for seed in TEST_STREETS))["within_1_m"] >= 0.8
 
 
 def test_an_empty_prediction_does_not_score_well():
@@ -96,7 +96,7 @@ def test_map_coordinates_give_the_scans_of_local_ones(model, street):
 def test_the_first_block_after_one_scan_follows_given_poses_past_the_logs_end(mini):
     errors = []
     for seed in TEST_STREETS[:4]:
-        street = lv.procedural_drive(seed, 5)
+        street = lv.procedural_drive(seed, 5, "mini32")
         still = np.repeat(street.poses[:1], 4, axis=0)
         made = [
             lv.forecast(mini, street[:1], observed=1, frames="1:5", poses=p, fuse=False)
@@ -137,7 +137,7 @@ def test_resimulated_traffic_follows_its_boxes(model):
         return inside_box(raised_m, boxes.world_from_box[boxes.moving], boxes.size_m[boxes.moving] + 0.6).sum()
 
     found = np.zeros(3)
-    for street in (lv.procedural_drive(seed, 9) for seed in TEST_STREETS[:4]):
+    for street in (lv.procedural_drive(seed, 9, "mini32") for seed in TEST_STREETS[:4]):
         made = [
             lv.resimulate(model, d, observed="0,8", frames="4:5", fuse=False)
             for d in (street, dataclasses.replace(street, boxes=None))

@@ -55,7 +55,7 @@ def test_the_true_velocity_has_no_loss_and_known_frames_do_not_count(objective):
 
 
 def test_the_pixel_error_weighs_returns_in_the_layout(mini):
-    range_m = range_images(lv.procedural_drive(3, 1))[None]
+    range_m = range_images(lv.procedural_drive(3, 1, "mini32"))[None]
     latents, _ = jax.jit(codec.encode, static_argnums=0)(mini.config, mini.networks["tokenizer"], range_m, None)
 
     @jax.jit

@@ -116,8 +116,8 @@ def test_a_pool_serves_each_example_once_a_pass_and_resumes_anywhere():
     assert [batch.tolist() for batch, _ in zip(pooled(4), range(8), strict=False)] == served[4:]
 
 
-def test_the_shipped_weights_fit_their_architecture_and_are_under_16_mb(mini):
-    assert jax.tree.map(np.shape, mini.networks) == jax.tree.map(np.shape, network_shapes(mini.config))
+def test_the_shipped_weights_fit_their_architecture_and_are_under_16_mb(shipped):
+    assert jax.tree.map(np.shape, shipped.networks) == jax.tree.map(np.shape, network_shapes(shipped.config))
     assert sum(path.stat().st_size for path in Path(package.__file__).with_name("mini").iterdir()) < 16e6
 
 
