@@ -82,5 +82,5 @@ def best(shape: tuple[int, ...], dtype: Any, window: tuple[int, int]) -> Impleme
         return "xla"
     if os.environ.get("LIDARVERSE_KERNELS") == "xla":
         return "xla"
-    # No run on a real H100 is on record, so each process tries the kernel before relying on it.
+    # Mosaic GPU is experimental and changes with each JAX, so each process tries the kernel before relying on it.
     return "mosaic_gpu" if not devices.can_run() or passes_trial(dtype, shape[4], window) else "xla"

@@ -111,10 +111,14 @@ def rotary_angles(config: DiTConfig, frames: Int[Array, " t"], rows: int, column
     return jnp.concatenate(parts, axis=-1)
 
 
+def _rounded(x: Float[Array, "*shape"], dtype: str) -> Float[Array, "*shape"]:
+    """A cast to that type and back would do, but on a GPU, XLA leaves it out."""
+    return jax.lax.reduce_precision(x, jnp.finfo(dtype).nexp, jnp.finfo(dtype).nmant)
+
+
 def time_input(config: DiTConfig, sigma: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
     """What the sinusoids see, rounded at each step as in the authors' bfloat16 runs."""
-    timestep = (1000 * sigma).astype(config.dtype).astype(jnp.float32)
-    return (config.time_scale * timestep).astype(config.dtype).astype(jnp.float32)
+    return _rounded(config.time_scale * _rounded(1000 * sigma, config.dtype), config.dtype)
 
 
 class Detail(nn.Module):
@@ -149,7 +153,7 @@ class DiT(nn.Module):
     def timing(self, sigma: Float[Array, "b t"], sensor: Int[Array, " b"]) -> Timing:
         c = self.config
         phase = time_input(c, sigma)[..., None] * 10_000 ** -np.linspace(0, 1, c.width // 2, endpoint=False)
-        sinusoid = jnp.concatenate([jnp.cos(phase), jnp.sin(phase)], axis=-1).astype(c.dtype).astype(jnp.float32)
+        sinusoid = _rounded(jnp.concatenate([jnp.cos(phase), jnp.sin(phase)], axis=-1), c.dtype)
         embedding = self.time_norm(sinusoid) + jnp.take(self.sensor_embedding, sensor, axis=0)[:, None]
         return Timing(embedding, self.time_out(nn.silu(self.time_in(sinusoid))))
 

@@ -29,11 +29,11 @@ class Linear(nn.Module):
     zero: bool = False
 
     @nn.compact
-    def __call__(self, x: Float[Array, "*tokens n"]) -> Float[Array, "*tokens features"]:
+    def __call__(self, x: Float[Array, "*tokens n"], bound: Array | None = None) -> Float[Array, "*tokens features"]:
         initial = nn.initializers.zeros if self.zero else _cut_normal
         kernel = self.variable("params", "kernel", lambda: initial(self.make_rng(), (x.shape[-1], self.features))).value
         if isinstance(kernel, float8.Quantised):
-            return float8.project(x, kernel)
+            return float8.project(x, kernel, bound)
         product = cpu_product if devices.platform() == "cpu" else jnp.matmul
         return product(x, sharding.whole(kernel, x.dtype))
 
@@ -131,6 +131,7 @@ class Block(nn.Module):
             attention = Attention(self.heads, starts_silent=True, name="cross_attention")
             x += gate * attention(h, context.text.astype(x.dtype), over_text)[0]
         h, gate = modulate(x, "mlp_modulation")
-        hidden = gelu(Linear(self.mlp_ratio * x.shape[-1], name="mlp_up")(h))
-        x += gate * Linear(x.shape[-1], name="mlp_down")(hidden)
+        hidden = Linear(self.mlp_ratio * x.shape[-1], name="mlp_up")(h)
+        # A float8 scale that was taken from the GELU itself would have it computed twice.
+        x += gate * Linear(x.shape[-1], name="mlp_down")(gelu(hidden), bound=hidden)
         return x, sharding.all_tokens(x, 2) if self.shows_tokens else extra

@@ -43,5 +43,7 @@ def shaded_image(scan: Scan, sensor: Sensor) -> Float[np.ndarray, "h w"]:
 
 
 def scan_of(sensor: Sensor, range_m: Float[np.ndarray, "h w"], *, measured: bool, has_shade: bool) -> Scan:
-    scan, shade = Scan.from_range_image(sensor, range_m, measured=measured), shade_of(range_m[range_m > 0])
-    return dataclasses.replace(scan, intensity=to_intensity(shade)) if has_shade and shade.any() else scan
+    scan = Scan.from_range_image(sensor, range_m, measured=measured)
+    if has_shade and (shade := shade_of(range_m[range_m > 0])).any():
+        return dataclasses.replace(scan, intensity=to_intensity(shade))
+    return scan

@@ -8,6 +8,7 @@ import pytest
 import lidarverse_jax as lv
 from lidarverse_jax.models import codec, float8, streaming_dit
 from lidarverse_jax.models.dit import Conditions, DiTConfig, rotary_angles
+from lidarverse_jax.models.layers import gelu
 from lidarverse_jax.models.tokenizer import Stream
 from lidarverse_jax.models.tokenizer_blocks import TemporalAttention
 from lidarverse_kernels import devices
@@ -51,6 +52,14 @@ def test_float8_keeps_small_tokens_and_channels_beside_large_ones():
     assert (found[0] == 0).all()
     error = ((found - x @ kernel)[1:] / scale[1:]).std(axis=1)
     assert ((error > 0.01) & (error < 0.05)).all()
+
+
+def test_a_gelu_is_quantised_as_well_on_the_scale_of_its_input():
+    x = np.random.default_rng(0).standard_normal((3, 512), np.float32) * np.float32([[0.01], [1], [30]])
+    x[:, 0] = -20 * x.std(axis=1)  # an outlier that the GELU removes
+    values, scale = float8.quantise(expected := gelu(x), bound=x)
+    error = np.linalg.norm(values.astype(np.float32) * scale - expected, axis=1) / np.linalg.norm(expected, axis=1)
+    assert (error < 0.04).all()
 
 
 @pytest.mark.parametrize(("dtype", "most_m"), [("float16", 0.05), ("bfloat16", 0.4)])
