@@ -13,7 +13,7 @@ def get_config() -> ConfigDict:
     stage = {
         "objective": mini.flow("resampling:Resampling", sampler=mini.CAUSAL, pure_noise_share=0.5, **loss),
         "examples": mini.clips(9, **mini.LIVE | evidence),
-        "steps": 700,
+        "steps": 300,
         "batch": 1,
         "optimizer": muon(5e-4, 0.7) | {"warmup_steps": 10},
     }

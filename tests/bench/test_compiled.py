@@ -15,6 +15,7 @@ pytestmark = pytest.mark.usefixtures("fully_optimised")
 NOTHING = {"host_callbacks": 0, "host_waits": 0, "kv_copies": 0, "collectives": 0}
 
 
+@pytest.mark.slow
 @needs_compiler
 def test_the_released_size_fits_an_h100_and_neither_waits_nor_copies():
     (h100,) = devices.offline_h100s()

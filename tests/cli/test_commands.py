@@ -96,14 +96,21 @@ def test_a_mistake_gets_one_message_and_leaves_earlier_output_alone(lidarverse, 
     assert not (tmp_path / "fresh").exists()
 
 
-def run_examples(page):
-    names = {}
-    exec("\n".join(re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)), names)
-    return names
+@pytest.fixture
+def run_examples(mini, monkeypatch):
+    """On the grid for which other tests compile the same programs."""
+    monkeypatch.setattr(lv, "load", {"mini": mini}.__getitem__)
+
+    def run(page):
+        names = {}
+        exec("\n".join(re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)), names)
+        return names
+
+    return run
 
 
 @pytest.mark.parametrize("page", ["README.md", "docs/simulating.md"])
-def test_the_python_examples_run(page, tmp_path, monkeypatch, street):
+def test_the_python_examples_run(run_examples, page, tmp_path, monkeypatch, street):
     monkeypatch.chdir(tmp_path)
     lv.write_drive(street, "2011_09_26_drive_0001_sync")
     assert len(run_examples(page)["future"]) == len(lv.read_drive("out/from_python")) == 10
@@ -140,13 +147,13 @@ def test_the_guide_to_your_drive_runs(lidarverse, tmp_path, monkeypatch, street)
         assert lidarverse(*line, *["--set=steps=2"] * (line[0] == "train"))[0] == 0, line
 
 
-def test_the_example_policy_drives(tmp_path, monkeypatch):
+def test_the_example_policy_drives(run_examples, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = run_examples("docs/driving.md")
     assert (names["truncated"], names["driven_m"] > 1, Path("drive.gif").is_file()) == (True, True, True)
 
 
-def test_the_examples_of_the_controls_run():
+def test_the_examples_of_the_controls_run(run_examples):
     names = run_examples("docs/controls.md")
     assert [len(names[name]) for name in ("left", "edited", "staged", "scans")] == [8, 2, 5, 4]
 

@@ -115,9 +115,9 @@ def test_held_cells_end_as_given_and_noise_is_reinjected_only_where_there_is_det
 
 def test_detail_is_found_across_the_seam_and_not_at_dropped_rays(mini):
     range_m = np.full((1, 1, 32, 256), 20, np.float32)
-    range_m[..., :8, :8:2], range_m[..., 16:24, 64:72:2] = 10, 0
+    range_m[..., :4, :4:2], range_m[..., 16:20, 64:68:2] = 10, 0
     assert np.argwhere(cells.detailed(mini.config, range_m)[0, 0, ..., 0]).tolist() == [[0, 0]]
-    assert np.argwhere(cells.around(mini.config, range_m == 10)[0, 0, 1, :, 0]).ravel().tolist() == [0, 1, 31]
+    assert np.argwhere(cells.around(mini.config, range_m == 10)[0, 0, 1, :, 0]).ravel().tolist() == [0, 1, 63]
 
 
 @pytest.mark.slow

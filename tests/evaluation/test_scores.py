@@ -61,7 +61,8 @@ def test_two_folders_are_scored_from_the_command_line(lidarverse, street, tmp_pa
     ids=lambda value: value[0] if isinstance(value, list) else "",
 )
 def test_a_protocol_gives_the_four_rows(lidarverse, tmp_path, options, figures):
-    status, out, _ = lidarverse("evaluate", "--protocol", *options, "--streets", 2, "--json", "--out", tmp_path)
+    streets = "--streets", 2, "--sensor", "mini32"
+    status, out, _ = lidarverse("evaluate", "--protocol", *options, *streets, "--json", "--out", tmp_path)
     report = json.loads(out)
     rows = report["rows"]
     assert (status, list(rows)[:4], report["windows"]) == (0, ["repeat", "raycast", "model", "fused"], 2)

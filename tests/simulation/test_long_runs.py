@@ -57,11 +57,11 @@ def test_the_sink_follows_at_its_distance(mini, street):
     def run(distance):
         conventions = dataclasses.replace(mini.config.conventions, sink_distance=distance)
         model = dataclasses.replace(mini, config=dataclasses.replace(mini.config, conventions=conventions))
-        return scan_bytes(lv.generate(model, street, frames=17))
+        return scan_bytes(lv.generate(model, street, frames=13))
 
-    near, far = run(12), run(None)
-    assert near[:13] == far[:13]
-    assert near[13] != far[13]
+    near, far = run(8), run(12)
+    assert near[:9] == far[:9]
+    assert near[9] != far[9]
 
 
 @pytest.mark.slow

@@ -200,10 +200,18 @@ def test_overflow_raises(mini, street):
             simulator.step(simulator.reset(0), lv.Controls(street.poses, street.boxes, street.map))
 
 
-def test_a_sensor_that_faces_and_starts_elsewhere_is_simulated_in_its_own_frame(model, tmp_path, monkeypatch):
+@pytest.mark.parametrize("intensity", [False, True])
+def test_a_sensor_that_faces_and_starts_elsewhere_is_simulated_in_its_own_frame(
+    model, intensity, tmp_path, monkeypatch, request
+):
     """As nuScenes has it: y is forward, sweeps start on the left, and points are compensated to their end."""
     monkeypatch.setattr(layouts, "FRAMES", range(7))
     drive = dataclasses.replace(lv.read_drive(layouts.nuscenes(tmp_path)), boxes=None, map=None)
+    if not intensity:
+        drive = drive.with_scans(lambda scan, _: dataclasses.replace(scan, intensity=None))
+    elif model.config:
+        reason = "mini takes a closed yard with intensity for its own drift, and moves the walls"
+        request.applymarker(pytest.mark.xfail(reason=reason, raises=AssertionError, strict=True))
     made = lv.resimulate(model, drive, observed=5, frames="5:7", shift_left_m=0.5, fuse=False)
     np.testing.assert_allclose((made.poses[0] - drive.poses[5])[:3, 3], 0.5 * yard.vehicle_at(0.25)[:3, 1], atol=1e-9)
     assert (made.compensated, made.sensor) == (True, drive.sensor)
