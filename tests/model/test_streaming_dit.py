@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import lidarverse_jax as lv
+from lidarverse_jax.evaluation.scores import range_images
 from lidarverse_jax.models import codec, float8, streaming_dit
 from lidarverse_jax.models.dit import Conditions, DiTConfig, rotary_angles
 from lidarverse_jax.models.layers import gelu
@@ -60,6 +61,21 @@ def test_a_gelu_is_quantised_as_well_on_the_scale_of_its_input():
     values, scale = float8.quantise(expected := gelu(x), bound=x)
     error = np.linalg.norm(values.astype(np.float32) * scale - expected, axis=1) / np.linalg.norm(expected, axis=1)
     assert (error < 0.04).all()
+
+
+def test_a_stream_that_goes_scan_by_scan_equals_the_whole_clip(mini, street):
+    config, tokenizer = mini.config, mini.networks["tokenizer"]
+    range_m = range_images(street[:6]).reshape(2, 3, *street.sensor.shape)
+
+    @jax.jit
+    def there_and_back(encoder=None, decoder=None):
+        latents, _ = codec.encode(config, tokenizer, range_m, None, Stream(encoder))
+        return latents, codec.decode_pixels(config, tokenizer, latents, Stream(decoder))[0]
+
+    for found, expected in zip(
+        there_and_back(*codec.empty_streams(config, tokenizer, 2)), there_and_back(), strict=True
+    ):
+        np.testing.assert_allclose(found, expected, atol=1e-3)
 
 
 @pytest.mark.parametrize(("dtype", "most_m"), [("float16", 0.05), ("bfloat16", 0.4)])
