@@ -1,6 +1,6 @@
 """The tables of docs/evaluation.md. It writes them in Markdown, and in full to experiments/results/evaluation.json.
 
-python experiments/evaluation.py KITTI_0001 KITTI_0048 KITTI_0052 [--model MODEL]
+python experiments/evaluation.py KITTI_0001 KITTI_0048 KITTI_0052 PANDASET_002 [--model MODEL]
 """
 
 import argparse
@@ -92,14 +92,16 @@ def table(tables: dict[str, Any], figures: Sequence[str]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("drives", nargs=3, type=Path)
+    parser.add_argument("drives", nargs=4, type=Path)
     parser.add_argument("--model", default="mini")
     given = parser.parse_args()
     lv.use_compilation_cache()
-    model, (first, second, third) = lv.load(given.model), (runs.recorded(find_drives(p)) for p in given.drives)
-    # The settings of raycast and fusion were tuned on other frames of KITTI 0001.
+    model = lv.load(given.model)
+    first, second, third, pandaset = (runs.recorded(find_drives(path)) for path in given.drives)
+    # The settings of raycast and fusion were tuned on other frames of KITTI 0001, and on the first 20 of PandaSet.
     kitti = {"0001": (first, (10, 60)), "0048": (second, (0,)), "0052": (third, (0, 20))}
     sets = {f"KITTI {name}": (subjects, runs.Choice(starts)) for name, (subjects, starts) in kitti.items()}
+    sets["PandaSet 002"] = pandaset, runs.Choice((20, 36))
     sets["Streets"] = runs.streets(16, 20, model.config.sensor), runs.Choice()
     results = {
         "against_plain": {name: against_plain(model, own[0].open(), starts) for name, (own, starts) in kitti.items()}

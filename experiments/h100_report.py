@@ -43,7 +43,7 @@ PARTS = {
 SMALL_PARTS = {
     "parity": ("pytest", "tests/parity/test_dit.py::test_released_angles_and_time_input"),
     "attention": ("bench", "attention", "--shape", "1x8x48x2x16", "--no-sweep"),
-    "rollout": ("bench", "rollout", "--model", "mini", "--blocks", "2", "--precision", "float8"),
+    "rollout": ("bench", "rollout", "--model", "mini", "--scans", "32x256", "--blocks", "2", "--precision", "float8"),
     "teacher_train": ("bench", "train", "--model", "mini", "--frames", "1", "--steps", "2"),
     "cache": ("bench", "cache", "--frames", "8", "--capacity", "131072"),
 }
